@@ -1,0 +1,122 @@
+//! `ondue run`: from settings to a running daemon, with its threads, logs and signals.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use super::settings::{DaemonSettings, Directories, File, LogFormat, Target};
+use super::{Exit, Outcome};
+use crate::daemon::{Config, Daemon};
+use crate::queue::upkeep::Keep;
+use crate::worker::trace;
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub target: Target,
+    #[command(flatten)]
+    pub directories: Directories,
+    #[command(flatten)]
+    pub daemon: DaemonSettings,
+}
+
+pub fn run(mut run: Run) -> Outcome {
+    let file = File::find()?;
+    run.daemon = run.daemon.or(&file)?;
+    start_logging(&run.daemon)?;
+    serve(&run, &file)
+}
+
+/// `run.daemon` is complete, and logging has started.
+pub fn serve(run: &Run, file: &File) -> Outcome {
+    let config = config(run, file)?;
+    raise_open_file_limit();
+    let tracer = trace::start()?;
+    let guests = tokio::runtime::Builder::new_multi_thread().thread_name("guest").enable_all().build()?;
+    let outcome = super::block_on(async {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // A renewal that meets a dead connection must find that out, and try again, well within the lease.
+        let timeout = (config.lease / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
+        let mut queues = Vec::new();
+        for name in run.target.names(file) {
+            queues.push((run.target.connect_to(file, &name, Some(timeout)).await?, run.daemon.markers(file, &name)));
+        }
+        let daemon = Daemon::new(config, &queues, guests.handle().clone()).await?;
+        let signalled = async || {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        daemon.run(signalled).await.map(|()| Exit::Success)
+    });
+    guests.shutdown_background();
+    if let Some(Err(error)) = tracer.map(|tracer| tracer.shutdown_with_timeout(Duration::from_secs(1))) {
+        tracing::warn!("the last spans were not sent: {error}");
+    }
+    outcome
+}
+
+fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
+    let settings = &run.daemon;
+    let seconds = |setting: Option<crate::text_file::Parsed<Duration>>, default| {
+        setting.map_or(Duration::from_secs(default), |it| it.0)
+    };
+    Ok(Config {
+        plugins: run.directories.plugins(file),
+        cache_dir: run.directories.cache(file),
+        lease: seconds(settings.lease, 15),
+        scan_interval: seconds(settings.scan_interval, 2),
+        shutdown_timeout: seconds(settings.shutdown_timeout, 25),
+        keep: settings.keep_done.map_or(Keep::default(), Keep::at_most),
+        slots: settings.slots.map_or(2048, |slots| slots.get().into()),
+        memory_budget: settings.memory_budget.map_or_else(default_memory_budget, |budget| Ok(budget.0.0))? as usize,
+        allow_eviction: settings.allow_eviction.unwrap_or(false),
+    })
+}
+
+fn default_memory_budget() -> anyhow::Result<u64> {
+    let mut system = sysinfo::System::new().context("cannot tell how much memory there is, so give --memory-budget")?;
+    system.refresh_memory();
+    let me = sysinfo::Pid::from_u32(std::process::id());
+    system.refresh_processes_specifics(
+        sysinfo::ProcessesToUpdate::Some(&[me]),
+        false,
+        sysinfo::ProcessRefreshKind::nothing(),
+    );
+    let cgroup = system.process(me).and_then(sysinfo::Process::cgroup_limits).map(|limits| limits.total_memory);
+    // Under `ulimit -v`, stacks and room to grow take about as much address space as the guests' own memory.
+    let address_space = rustix::process::getrlimit(rustix::process::Resource::As).current.map(|bytes| bytes / 4);
+    Ok([cgroup, address_space].into_iter().flatten().fold(system.total_memory(), u64::min) / 2)
+}
+
+/// Each attempt may hold a connection, and the usual soft limit is 1,024, or 256 on macOS.
+fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(if cfg!(target_os = "macos") { 10_240 } else { 1 << 20 });
+    if current.is_some_and(|current| current < wanted) {
+        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    }
+}
+
+pub fn start_logging(settings: &DaemonSettings) -> anyhow::Result<()> {
+    let level = settings.log_level.as_deref().unwrap_or("info");
+    // A bare level is for ondue and its guests, not for the compiler and every other library.
+    let directives = level.split(',').map(|part| match part.trim().parse::<tracing::Level>() {
+        Ok(level) => format!("{},ondue={level},guest={level}", level.min(tracing::Level::WARN)),
+        Err(_) => part.to_owned(),
+    });
+    let filter = EnvFilter::try_new(directives.collect::<Vec<_>>().join(","))
+        .with_context(|| format!("bad log level {level:?}"))?;
+    let logs =
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
+    match settings.log_format {
+        Some(LogFormat::Json) => logs.json().flatten_event(true).init(),
+        _ => logs.with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init(),
+    }
+    Ok(())
+}

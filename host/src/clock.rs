@@ -1,0 +1,124 @@
+//! Redis's clock as a daemon estimates it, and waiting for a time on it. Redis still decides what is due: an
+//! error here can only make a daemon ask late, or ask twice.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{Condvar, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, oneshot};
+
+pub struct Clock {
+    origin: Instant,
+    /// Redis's time at `origin`, in microseconds.
+    origin_us: AtomicI64,
+}
+
+impl Clock {
+    pub fn new(now_ms: u64) -> Self {
+        Self { origin: Instant::now(), origin_us: AtomicI64::new(now_ms as i64 * 1000) }
+    }
+
+    /// Redis read `redis_us` at some moment between the two. The estimate moves only as far as that proves it wrong,
+    /// so a slow reply does not set it back.
+    pub fn observe(&self, redis_us: u64, asked: Instant, answered: Instant) {
+        let origin_if_read_at = |moment: Instant| redis_us as i64 - (moment - self.origin).as_micros() as i64;
+        let (earliest, latest) = (origin_if_read_at(answered), origin_if_read_at(asked));
+        let estimate = self.origin_us.load(Relaxed);
+        self.origin_us.store(if (earliest..=latest).contains(&estimate) { estimate } else { earliest }, Relaxed);
+    }
+
+    pub fn us_at(&self, moment: Instant) -> u64 {
+        (self.origin_us.load(Relaxed) + (moment - self.origin).as_micros() as i64) as u64
+    }
+
+    pub fn now_ms(&self) -> u64 {
+        self.us_at(Instant::now()) / 1000
+    }
+
+    /// May return early for a distant time, since the estimate may change meanwhile: call it in a loop.
+    pub async fn approach(&self, ms: u64) {
+        // Tokio's timer rounds up to a millisecond, and its wait for events does so again.
+        const COARSE_MARGIN: Duration = Duration::from_micros(2500);
+        let now = Instant::now();
+        let left = Duration::from_micros(ms.saturating_mul(1000).saturating_sub(self.us_at(now)));
+        if left > COARSE_MARGIN + Duration::from_millis(1) {
+            tokio::time::sleep((left - COARSE_MARGIN).min(Duration::from_secs(1))).await;
+        } else if !left.is_zero() {
+            _ = ALARMS.at(now + left).await;
+        }
+    }
+}
+
+/// The earliest time at which a loop has been asked to act.
+pub struct Cue {
+    at_ms: AtomicU64,
+    moved: Notify,
+}
+
+impl Default for Cue {
+    fn default() -> Self {
+        Self { at_ms: AtomicU64::new(u64::MAX), moved: Notify::new() }
+    }
+}
+
+impl Cue {
+    pub fn set(&self, ms: Option<u64>) {
+        if ms.is_some_and(|ms| self.at_ms.fetch_min(ms, Relaxed) > ms) {
+            self.moved.notify_one();
+        }
+    }
+
+    /// Waits for that time, and clears it.
+    pub async fn wait(&self, clock: &Clock) {
+        while self.at_ms.load(Relaxed) > clock.now_ms() {
+            tokio::select! {
+                () = clock.approach(self.at_ms.load(Relaxed)) => {}
+                () = self.moved.notified() => {}
+            }
+        }
+        self.at_ms.store(u64::MAX, Relaxed);
+    }
+}
+
+/// One thread that waits on the operating system's fine timer for everyone.
+#[derive(Default)]
+struct Alarms {
+    set: Mutex<BTreeMap<Instant, Vec<oneshot::Sender<()>>>>,
+    changed: Condvar,
+}
+
+static ALARMS: LazyLock<Alarms> = LazyLock::new(|| {
+    std::thread::Builder::new().name("alarm".into()).spawn(|| ALARMS.ring()).expect("a thread for the timer");
+    Alarms::default()
+});
+
+impl Alarms {
+    fn at(&self, when: Instant) -> oneshot::Receiver<()> {
+        let (ring, rung) = oneshot::channel();
+        let mut set = self.set.lock().unwrap();
+        let is_first = set.first_key_value().is_none_or(|(first, _)| when < *first);
+        set.entry(when).or_default().push(ring);
+        drop(set);
+        if is_first {
+            self.changed.notify_one();
+        }
+        rung
+    }
+
+    fn ring(&self) {
+        let mut set = self.set.lock().unwrap();
+        loop {
+            set = match set.first_key_value().map(|(when, _)| when.checked_duration_since(Instant::now())) {
+                None => self.changed.wait(set).unwrap(),
+                Some(Some(left)) => self.changed.wait_timeout(set, left).unwrap().0,
+                Some(None) => {
+                    let due = set.pop_first();
+                    drop(set);
+                    due.into_iter().flat_map(|(_, rings)| rings).for_each(|ring| _ = ring.send(()));
+                    self.set.lock().unwrap()
+                }
+            };
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What can go wrong between a caller and its queue. No message holds a password.
+
+use crate::task::Invalid;
+
+/// An error of the client.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The input was refused, and nothing was sent.
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    /// Redis did not answer. A change may or may not have been made.
+    #[error("cannot reach Redis at {server}: {cause}")]
+    Unreachable { server: String, cause: String },
+    /// Redis is at its `maxmemory`, and nothing was added.
+    #[error("Redis is full (maxmemory), so nothing was added")]
+    Full,
+    /// The task was added, but not confirmed as the durability setting asks.
+    #[error("Redis accepted the task, but {0} did not confirm it in time")]
+    Unconfirmed(&'static str),
+    /// A newer release has written to the queue.
+    #[error("the queue is stored in format {0}, which is newer than this ondue: upgrade it")]
+    NewerFormat(String),
+    /// The server or a key is not fit to hold a queue.
+    #[error("{0}")]
+    Unfit(String),
+    /// Any other refusal, such as a wrong password or a missing permission.
+    #[error("Redis at {server} refused: {cause}")]
+    Refused { server: String, cause: String },
+}
+
+/// A result with the client's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Redis 6.2 wraps an error from inside a script in one of its own.
+fn has_code(error: &redis::RedisError, code: &str) -> bool {
+    error.code() == Some(code) || error.detail().is_some_and(|detail| detail.contains(&format!("-{code} ")))
+}
+
+/// The connection is broken, or leads to a server that no longer holds the queue.
+pub(super) fn needs_new_connection(error: &redis::RedisError) -> bool {
+    let dropped = error.is_io_error() || error.is_timeout() || error.kind() == redis::ErrorKind::Parse;
+    dropped || ["READONLY", "MOVED", "CLUSTERDOWN", "MASTERDOWN", "UNBLOCKED"].iter().any(|code| has_code(error, code))
+}
+
+/// Waiting may cure it. A slot that is migrating answers `ASK` or `TRYAGAIN` until it has arrived.
+pub(super) fn is_outage(error: &redis::RedisError) -> bool {
+    needs_new_connection(error)
+        || ["LOADING", "BUSY", "TRYAGAIN", "ASK", "NOREPLICAS", "NOSCRIPT"].iter().any(|code| has_code(error, code))
+}
+
+impl Error {
+    pub(super) fn from_redis(error: &redis::RedisError, server: String) -> Self {
+        let cause = match (error.code(), error.detail()) {
+            (Some(code), Some(detail)) => format!("{code} {detail}"),
+            _ => error.to_string(),
+        };
+        if is_outage(error) {
+            Self::Unreachable { server, cause }
+        } else if has_code(error, "OOM") {
+            Self::Full
+        } else if error.code() == Some("NEWERFORMAT") {
+            Self::NewerFormat(error.detail().unwrap_or_default().to_owned())
+        } else {
+            Self::Refused { server, cause }
+        }
+    }
+}
+
+/// For a daemon, whose loops must outlast any refusal that an operator can mend. It logs each cause once, and gives
+/// up only on a newer format.
+#[cfg(feature = "daemon")]
+pub async fn persist<T, F: Future<Output = Result<T>>>(what: &str, mut call: impl FnMut() -> F) -> Result<T> {
+    let mut logged = None;
+    loop {
+        match call().await {
+            Err(error) if !matches!(error, Error::NewerFormat(_)) => {
+                if logged.as_ref() != Some(&error) {
+                    tracing::error!("cannot {what}: {error}; trying again");
+                    logged = Some(error);
+                }
+                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            }
+            result => return result,
+        }
+    }
+}

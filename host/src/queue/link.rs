@@ -1,0 +1,146 @@
+//! One connection to the server that holds a slot, found and made again whenever it fails.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, ConnectionInfo, RedisResult};
+
+use super::address::Address;
+use super::error::{Error, Result, is_outage, needs_new_connection};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) struct Link {
+    address: Address,
+    slot: u16,
+    timeout: Duration,
+    open: Mutex<Option<Open>>,
+    /// Held while connecting, so that callers share one new connection.
+    connecting: tokio::sync::Mutex<()>,
+    server: Mutex<String>,
+    connections: AtomicU64,
+    down: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(super) struct Open {
+    connection: MultiplexedConnection,
+    pub info: ConnectionInfo,
+    /// Counts this link's connections, so that a late failure does not close a newer one.
+    pub number: u64,
+}
+
+impl Link {
+    pub fn new(address: Address, slot: u16, timeout: Duration) -> Self {
+        Self {
+            server: Mutex::new(address.describe()),
+            address,
+            slot,
+            timeout,
+            open: Mutex::default(),
+            connecting: tokio::sync::Mutex::default(),
+            connections: AtomicU64::default(),
+            down: AtomicBool::default(),
+        }
+    }
+
+    pub fn another(&self) -> Self {
+        self.for_slot(self.slot)
+    }
+
+    pub fn for_slot(&self, slot: u16) -> Self {
+        Self::new(self.address.clone(), slot, self.timeout)
+    }
+
+    pub fn server(&self) -> String {
+        self.server.lock().unwrap().clone()
+    }
+
+    pub fn config(&self) -> AsyncConnectionConfig {
+        AsyncConnectionConfig::new().set_connection_timeout(Some(self.timeout)).set_response_timeout(Some(self.timeout))
+    }
+
+    /// Tries once.
+    pub async fn open(&self) -> Result<Open> {
+        self.connect().await.map_err(|error| Error::from_redis(&error, self.server()))
+    }
+
+    pub fn current(&self) -> Option<Open> {
+        self.open.lock().unwrap().clone()
+    }
+
+    async fn connect(&self) -> RedisResult<Open> {
+        if let Some(open) = self.current() {
+            return Ok(open);
+        }
+        // The timeout covers the wait for the lock, so that callers do not fail one after another.
+        let connecting = async {
+            let _alone = self.connecting.lock().await;
+            if let Some(open) = self.current() {
+                return Ok(open);
+            }
+            let (connection, info) = self.address.connect(self.slot, &self.config()).await?;
+            *self.server.lock().unwrap() = info.addr().to_string();
+            let open = Open { connection, info, number: self.connections.fetch_add(1, Ordering::Relaxed) };
+            *self.open.lock().unwrap() = Some(open.clone());
+            Ok(open)
+        };
+        tokio::time::timeout(self.timeout, connecting)
+            .await
+            .map_err(|_| std::io::Error::from(std::io::ErrorKind::TimedOut))?
+    }
+
+    /// Sends until there is an answer or `patience` runs out. A command that timed out may have run, so whatever
+    /// is sent must be safe to send again.
+    pub async fn run<T, F>(&self, patience: Option<Duration>, send: impl Fn(MultiplexedConnection) -> F) -> Result<T>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
+        let began = Instant::now();
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let error = match self.try_once(&send).await {
+                Ok(answer) => {
+                    if self.down.swap(false, Ordering::Relaxed) {
+                        tracing::info!("Redis at {} is back", self.server());
+                    }
+                    return Ok(answer);
+                }
+                Err(error) => error,
+            };
+            let failure = Error::from_redis(&error, self.server());
+            if !is_outage(&error) || patience.is_some_and(|patience| began.elapsed() >= patience) {
+                return Err(failure);
+            }
+            // One failure is often only an idle connection that the server had closed.
+            if pause > FIRST_PAUSE && !self.down.swap(true, Ordering::Relaxed) {
+                tracing::warn!("{failure}; trying again");
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    async fn try_once<T, F>(&self, send: &impl Fn(MultiplexedConnection) -> F) -> RedisResult<T>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
+        let Open { connection, number, .. } = self.connect().await?;
+        let answer = send(connection).await.map_err(first_error);
+        if answer.as_ref().is_err_and(needs_new_connection) {
+            self.open.lock().unwrap().take_if(|open| open.number == number);
+        }
+        answer
+    }
+}
+
+/// A pipeline reports all its errors as one, which has no code.
+fn first_error(error: redis::RedisError) -> redis::RedisError {
+    match error.clone().into_server_errors().as_deref() {
+        Some([(_, first), ..]) => first.clone().into(),
+        _ => error,
+    }
+}

@@ -1,0 +1,160 @@
+//! The only user of Redis: keys, connections, and one method and one Lua script for each change of state.
+
+mod add;
+mod address;
+mod change;
+pub mod claim;
+mod cron;
+mod error;
+mod filter;
+mod inspect;
+pub mod intake;
+mod keys;
+mod link;
+mod list;
+pub mod markers;
+mod record;
+mod script;
+pub mod server;
+pub mod settle;
+mod stats;
+pub mod upkeep;
+pub mod watch;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use add::{Added, Addition};
+pub use address::loopback_port;
+pub use change::{BulkChange, Change, Progress};
+pub use cron::StoredCron;
+#[cfg(feature = "daemon")]
+pub(crate) use error::persist;
+pub use error::{Error, Result};
+pub use filter::Filter;
+pub use list::{Cursor, Page};
+
+use crate::task::{Invalid, Key, check_id};
+use keys::Keys;
+use link::Link;
+
+/// About the most that one script call moves, which keeps each call to a few milliseconds.
+pub const BATCH_TASKS: usize = 256;
+pub const BATCH_BYTES: usize = 1 << 20;
+
+/// How a queue's name becomes the key of its producers' sorted set.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "daemon", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum KeyEncoding {
+    /// The name itself
+    #[default]
+    Plain,
+    /// As an unconfigured Spring `RedisTemplate` writes it
+    Jdk,
+}
+
+/// What must hold a task before an add is acknowledged.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "daemon", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    /// The primary's memory
+    #[default]
+    Primary,
+    /// At least one replica too
+    Replica,
+    /// The primary's append-only file, synced to disk (Redis 7.2 or newer)
+    Aof,
+}
+
+/// Settings for [`Queue::connect_with`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Options {
+    pub key_encoding: KeyEncoding,
+    pub durability: Durability,
+    /// A PEM file of the authorities to trust for TLS, in place of the system's.
+    pub ca_file: Option<std::path::PathBuf>,
+    /// How long to wait for a connection or a reply.
+    pub timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(5);
+        Self { key_encoding: KeyEncoding::Plain, durability: Durability::Primary, ca_file: None, timeout }
+    }
+}
+
+/// A client for one queue. Clones share a connection.
+///
+/// A call that meets an outage is sent again for up to ten seconds, and takes effect once.
+#[derive(Clone)]
+pub struct Queue {
+    name: Arc<str>,
+    keys: Arc<Keys>,
+    link: Arc<Link>,
+    options: Arc<Options>,
+    /// How long a call is sent again; `None` for ever.
+    patience: Option<Duration>,
+    /// Names the receipt of this client's settlements, which are sent one at a time.
+    client_id: Key,
+}
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Queue {
+    /// Connects to a server, any node of a Cluster, or `redis+sentinel://host:port,.../primary-name`.
+    pub async fn connect(url: &str, name: &str) -> Result<Self> {
+        Self::connect_with(url, name, Options::default()).await
+    }
+
+    /// Like [`connect`](Self::connect), with settings.
+    pub async fn connect_with(url: &str, name: &str, options: Options) -> Result<Self> {
+        check_id(name).map_err(|_| Invalid(format!("{name:?} is not a queue name: give 1 to 512 bytes of text")))?;
+        let keys = Keys::new(name, options.key_encoding);
+        let link = Link::new(address::Address::parse(url, &options)?, keys.slot, options.timeout);
+        link.open().await?;
+        Ok(Self {
+            name: name.into(),
+            keys: Arc::new(keys),
+            link: Arc::new(link),
+            options: Arc::new(options),
+            patience: Some(PATIENCE),
+            client_id: Key::random(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The host and port of the server that holds the queue.
+    pub fn server(&self) -> String {
+        self.link.server()
+    }
+
+    /// The same queue on a connection of its own, whose calls outlast any outage.
+    #[doc(hidden)]
+    pub fn for_daemon(&self) -> Self {
+        Self { link: Arc::new(self.link.another()), patience: None, client_id: Key::random(), ..self.clone() }
+    }
+
+    async fn query<T: redis::FromRedisValue>(&self, pipeline: &redis::Pipeline) -> Result<T> {
+        self.link.run(self.patience, |mut connection| async move { pipeline.query_async(&mut connection).await }).await
+    }
+}
+
+impl std::fmt::Debug for Queue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Queue({:?} at {})", self.name, self.server())
+    }
+}
+
+/// The reply to `TIME`.
+type Time = (u64, u64);
+
+fn time_ms((seconds, micros): Time) -> u64 {
+    seconds * 1000 + micros / 1000
+}

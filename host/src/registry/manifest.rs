@@ -1,0 +1,109 @@
+//! `plugins/<executor>.toml`.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::secrets::Source;
+use crate::sandbox::origins::Origin;
+use crate::task::check_name;
+use crate::task::limits::Rate;
+use crate::text_file::{Parsed, read_toml};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Manifest {
+    #[serde(deserialize_with = "file_name")]
+    component: Option<String>,
+    #[serde(deserialize_with = "timeout")]
+    pub timeout: Duration,
+    pub memory: Parsed<ByteSize>,
+    pub attempts: NonZero<u32>,
+    pub backoff: Parsed<Duration>,
+    pub max_backoff: Option<Parsed<Duration>>,
+    pub delivery: Delivery,
+    pub reuse: NonZero<u32>,
+    pub concurrency: Option<NonZero<u32>>,
+    pub rate: Option<Parsed<Rate>>,
+    pub group_concurrency: NonZero<u32>,
+    pub group_rate: Option<Parsed<Rate>>,
+    pub allow_http: Vec<Parsed<Origin>>,
+    #[serde(deserialize_with = "names")]
+    pub allow_schedule: Vec<String>,
+    #[serde(deserialize_with = "names")]
+    pub allow_publish: Vec<String>,
+    pub stream_max_len: Option<NonZero<u32>>,
+    pub config: toml::Table,
+    pub secrets: BTreeMap<String, Source>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Delivery {
+    AtLeastOnce,
+    AtMostOnce,
+}
+
+pub const DEFAULT_MAX_BACKOFF: Duration = Duration::from_secs(3600);
+
+impl Default for Manifest {
+    fn default() -> Self {
+        Self {
+            component: None,
+            timeout: Duration::from_secs(30),
+            memory: Parsed(ByteSize::mib(128)),
+            // From 1 s apart up to an hour, these last about a day.
+            attempts: NonZero::new(36).unwrap(),
+            backoff: Parsed(Duration::from_secs(1)),
+            max_backoff: None,
+            delivery: Delivery::AtLeastOnce,
+            reuse: NonZero::<u32>::MIN,
+            concurrency: None,
+            rate: None,
+            group_concurrency: NonZero::<u32>::MIN,
+            group_rate: None,
+            allow_http: Vec::new(),
+            allow_schedule: Vec::new(),
+            allow_publish: Vec::new(),
+            stream_max_len: None,
+            config: toml::Table::new(),
+            secrets: BTreeMap::new(),
+        }
+    }
+}
+
+impl Manifest {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        read_toml(path)
+    }
+
+    pub fn component_path(&self, dir: &Path, executor: &str) -> PathBuf {
+        dir.join(self.component.clone().unwrap_or_else(|| format!("{executor}.wasm")))
+    }
+}
+
+fn file_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let bare = name.strip_prefix("./").unwrap_or(&name);
+    if Path::new(bare).file_name().is_none_or(|file| file != bare) {
+        return Err(D::Error::custom(format!(
+            "{name:?} must be the name of a file in the plugin directory, not a path"
+        )));
+    }
+    Ok(Some(bare.to_owned()))
+}
+
+fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let Parsed(timeout) = Parsed::<Duration>::deserialize(deserializer)?;
+    if timeout.is_zero() { Err(D::Error::custom("it must be more than zero")) } else { Ok(timeout) }
+}
+
+fn names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(deserializer)?;
+    names.iter().try_for_each(|name| check_name("entry", name)).map_err(D::Error::custom)?;
+    Ok(names)
+}

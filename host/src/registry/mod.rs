@@ -1,0 +1,116 @@
+//! The only user of notify: the plugins in a directory, kept loaded as its files change.
+
+mod components;
+mod manifest;
+mod plugin;
+mod scanner;
+mod secrets;
+mod stamp;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::sync::watch;
+
+pub use plugin::{Plugin, Retries};
+
+use crate::sandbox::Sandbox;
+use crate::task::report::PluginReport;
+
+/// The directory at one moment, by executor.
+#[derive(Default, Clone)]
+pub struct Plugins {
+    pub entries: BTreeMap<Arc<str>, Entry>,
+    /// Every file that was there at the start has loaded or failed.
+    pub first_scan_done: bool,
+}
+
+#[derive(Default, Clone)]
+pub struct Entry {
+    /// The last version that loaded.
+    pub serving: Option<Arc<Plugin>>,
+    /// Why the files that are there now did not.
+    pub error: Option<String>,
+    /// How many times the files have loaded and failed.
+    pub loads: u64,
+    pub failed_loads: u64,
+}
+
+impl Plugins {
+    pub fn serving(&self, executor: &str) -> Option<&Arc<Plugin>> {
+        self.entries.get(executor)?.serving.as_ref()
+    }
+
+    pub fn report(&self) -> Vec<PluginReport> {
+        let report = |(executor, entry): (&Arc<str>, &Entry)| PluginReport {
+            executor: executor.to_string(),
+            error: entry.error.clone(),
+            ..entry.serving.as_deref().map(Plugin::report).unwrap_or_default()
+        };
+        self.entries.iter().map(report).collect()
+    }
+}
+
+/// Starts a thread that keeps the result current for as long as anyone holds it.
+pub fn watch(
+    dir: PathBuf,
+    scan_interval: Duration,
+    sandbox: Arc<Sandbox>,
+) -> anyhow::Result<watch::Receiver<Arc<Plugins>>> {
+    dir.read_dir().with_context(|| {
+        format!("cannot read the plugin directory {} (create it, or name another with --plugins)", dir.display())
+    })?;
+    let (publish, plugins) = watch::channel(Arc::default());
+    let (hint, hints) = mpsc::sync_channel(1);
+    let mut scanner = scanner::Scanner::new(dir.clone(), sandbox, hint.clone());
+    let mut events = Events { dir, hint, watching: None };
+    std::thread::Builder::new().name("registry".into()).spawn(move || {
+        while !publish.is_closed() {
+            events.follow();
+            let (changed, settling) = scanner.scan();
+            if let Some(plugins) = changed {
+                publish.send_replace(Arc::new(plugins));
+            }
+            if hints.recv_timeout(settling.unwrap_or(scan_interval).min(scan_interval)).is_ok() {
+                // A copy in progress sends an event for every write.
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
+    })?;
+    Ok(plugins)
+}
+
+/// An event is only a hint to scan: network file systems send none, and a Kubernetes volume names no file.
+struct Events {
+    dir: PathBuf,
+    hint: mpsc::SyncSender<()>,
+    /// With the directory's inode, since replacing the directory ends its watch.
+    watching: Option<(u64, Option<notify::RecommendedWatcher>)>,
+}
+
+impl Events {
+    fn follow(&mut self) {
+        use notify::Watcher;
+        use std::os::unix::fs::MetadataExt;
+
+        let Ok(inode) = self.dir.metadata().map(|metadata| metadata.ino()) else {
+            self.watching = None;
+            return;
+        };
+        if self.watching.as_ref().is_some_and(|(watched, _)| *watched == inode) {
+            return;
+        }
+        let hint = self.hint.clone();
+        // The default mask includes opening a file, so loading would wake the loader.
+        let config = notify::Config::default().with_event_kinds(notify::EventKindMask::CORE);
+        let watcher = notify::RecommendedWatcher::new(move |_| _ = hint.try_send(()), config)
+            .and_then(|mut watcher| watcher.watch(&self.dir, notify::RecursiveMode::NonRecursive).map(|()| watcher))
+            .inspect_err(|error| {
+                tracing::warn!("cannot watch {} ({error}); it is still scanned on a timer", self.dir.display())
+            });
+        self.watching = Some((inode, watcher.ok()));
+    }
+}

@@ -1,0 +1,220 @@
+//! A daemon's slots and memory, and how executors share them.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::stop::Stop;
+use crate::task::attempt::Interruption;
+
+#[derive(Default)]
+struct Usage {
+    slots: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+pub struct Budget {
+    slots: usize,
+    bytes: usize,
+    used: Usage,
+    /// The guests that may be stopped to make room, by the address of their `Stop`.
+    large: Mutex<HashMap<usize, LargeGuest>>,
+}
+
+struct LargeGuest {
+    bytes: usize,
+    share: Arc<Share>,
+    stop: Arc<Stop>,
+}
+
+/// One executor's part of the budget.
+pub struct Share {
+    budget: Arc<Budget>,
+    used: Usage,
+    /// What its guests have lately grown to, and so what a claim sets aside for each.
+    typical_bytes: AtomicUsize,
+}
+
+/// Slots and bytes that are taken until this is dropped.
+pub struct Charge {
+    share: Arc<Share>,
+    slots: usize,
+    bytes: usize,
+    /// Its key in `large`.
+    listed: Option<usize>,
+}
+
+/// Stopping a smaller guest would free too little to matter, unless it has outgrown what was set aside.
+const LARGE_BYTES: usize = 4 << 20;
+
+impl Budget {
+    pub fn new(slots: usize, bytes: usize) -> Arc<Self> {
+        Arc::new(Self { slots, bytes, used: Usage::default(), large: Mutex::default() })
+    }
+
+    pub fn share(self: &Arc<Self>) -> Arc<Share> {
+        Arc::new(Share { budget: self.clone(), used: Usage::default(), typical_bytes: AtomicUsize::new(0) })
+    }
+
+    /// The most that one executor, and so one guest, may have.
+    pub fn bytes_per_executor(&self) -> usize {
+        self.bytes / 2
+    }
+
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+}
+
+/// How many more units an executor may take: up to half of what the others leave. The last eighth is kept for
+/// executors that have next to nothing, so that many greedy ones still leave room.
+fn room(total: usize, used: usize, own: usize, unit: usize) -> usize {
+    let free = total.saturating_sub(used);
+    let fair = (free + own).div_ceil(2).saturating_sub(own).min(free.saturating_sub(total / 8));
+    let scrap = (total / 512).saturating_sub(own).min(free);
+    (fair.max(scrap) / unit).max(usize::from(own == 0 && free >= unit))
+}
+
+impl Share {
+    /// Takes room for up to `most` guests that start with `initial_bytes`.
+    pub fn reserve(self: &Arc<Self>, most: usize, initial_bytes: usize) -> Charge {
+        let budget = &self.budget;
+        let each = self.typical_bytes.load(Relaxed).max(initial_bytes).min(budget.bytes_per_executor()).max(1);
+        let by_slots = room(budget.slots, budget.used.slots.load(Relaxed), self.used.slots.load(Relaxed), 1);
+        // Claims stop at three quarters, which leaves running guests room to grow.
+        let by_bytes = room(budget.bytes / 4 * 3, budget.used.bytes.load(Relaxed), self.used.bytes.load(Relaxed), each);
+        let slots = most.min(by_slots).min(by_bytes);
+        self.charge(slots, slots * each)
+    }
+
+    /// Takes memory for an instance that waits to be reused, if there is plenty.
+    pub fn park(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        (self.budget.used.bytes.load(Relaxed) + bytes <= self.budget.bytes / 8).then(|| self.charge(0, bytes))
+    }
+
+    fn charge(self: &Arc<Self>, slots: usize, bytes: usize) -> Charge {
+        for usage in [&self.used, &self.budget.used] {
+            usage.slots.fetch_add(slots, Relaxed);
+            usage.bytes.fetch_add(bytes, Relaxed);
+        }
+        Charge { share: self.clone(), slots, bytes, listed: None }
+    }
+
+    /// Follows a rise at once and a fall slowly.
+    pub fn note_peak(&self, bytes: usize) {
+        let typical = self.typical_bytes.load(Relaxed);
+        if bytes != typical {
+            self.typical_bytes.store(bytes.max(typical - typical / 16), Relaxed);
+        }
+    }
+}
+
+impl Charge {
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    pub fn share(&self) -> &Arc<Share> {
+        &self.share
+    }
+
+    pub fn guest_limit(&self) -> usize {
+        self.share.budget.bytes_per_executor()
+    }
+
+    /// Splits off one slot and its bytes.
+    pub fn take_one(&mut self) -> Self {
+        let bytes = self.bytes / self.slots;
+        self.slots -= 1;
+        self.bytes -= bytes;
+        Self { share: self.share.clone(), slots: 1, bytes, listed: None }
+    }
+
+    /// Charges a guest that now has `bytes` in all. While that overspends the budget or the executor's half, the
+    /// largest guest is stopped, which may be this one.
+    pub fn grow_to(&mut self, bytes: usize, stop: &Arc<Stop>) {
+        if bytes <= self.bytes && bytes < LARGE_BYTES {
+            return;
+        }
+        let (share, budget) = (&self.share, &self.share.budget);
+        let more = bytes.saturating_sub(self.bytes);
+        self.bytes += more;
+        let own = share.used.bytes.fetch_add(more, Relaxed) + more;
+        let all = budget.used.bytes.fetch_add(more, Relaxed) + more;
+
+        let mut large = budget.large.lock().unwrap();
+        let key = *self.listed.insert(Arc::as_ptr(stop).addr());
+        large.insert(key, LargeGuest { bytes: self.bytes, share: share.clone(), stop: stop.clone() });
+        if more > 0 && own > budget.bytes_per_executor() {
+            stop_largest(
+                large.values().filter(|guest| Arc::ptr_eq(&guest.share, share)),
+                own - budget.bytes_per_executor(),
+            );
+        }
+        if more > 0 && all > budget.bytes {
+            stop_largest(large.values(), all - budget.bytes);
+        }
+    }
+}
+
+fn stop_largest<'a>(guests: impl Iterator<Item = &'a LargeGuest>, mut excess: usize) {
+    let mut guests: Vec<_> = guests.collect();
+    // Those that are stopping already are about to free their part.
+    guests.sort_by_key(|guest| (guest.stop.reason().is_none(), std::cmp::Reverse(guest.bytes)));
+    for guest in guests {
+        if excess == 0 {
+            return;
+        }
+        guest.stop.request(Interruption::MemoryBudget);
+        // Fewer of its kind are claimed at once, so that next time it can finish or meet its own limit.
+        guest.share.note_peak(guest.bytes * 2);
+        excess = excess.saturating_sub(guest.bytes);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        if let Some(key) = self.listed {
+            self.share.budget.large.lock().unwrap().remove(&key);
+        }
+        for usage in [&self.share.used, &self.share.budget.used] {
+            usage.slots.fetch_sub(self.slots, Relaxed);
+            usage.bytes.fetch_sub(self.bytes, Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_executor_takes_half_and_fifty_greedy_ones_leave_room() {
+        let budget = Budget::new(2048, 1 << 40);
+        let charges: Vec<_> = (0..50).map(|_| budget.share().reserve(usize::MAX, 1)).collect();
+        assert_eq!(charges[0].slots(), 1024);
+        assert!(budget.share().reserve(usize::MAX, 1).slots() > 0);
+    }
+
+    #[test]
+    fn a_single_slot_can_be_taken_once() {
+        let budget = Budget::new(1, 1 << 30);
+        let first = budget.share().reserve(9, 1);
+        assert_eq!((first.slots(), budget.share().reserve(9, 1).slots()), (1, 0));
+        drop(first);
+        assert_eq!(budget.share().reserve(9, 1).slots(), 1);
+    }
+
+    #[test]
+    fn overspending_stops_the_largest_guest_only() {
+        let share = Budget::new(8, 100 << 20).share();
+        let mut both = share.reserve(2, 1 << 20);
+        let (mut large, mut small) = (both.take_one(), both.take_one());
+        let (large_stop, small_stop) = (Arc::default(), Arc::default());
+        large.grow_to(40 << 20, &large_stop);
+        small.grow_to(9 << 20, &small_stop);
+        assert_eq!(large_stop.reason(), None);
+        small.grow_to(20 << 20, &small_stop);
+        assert_eq!((large_stop.reason(), small_stop.reason()), (Some(Interruption::MemoryBudget), None));
+    }
+}

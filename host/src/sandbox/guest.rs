@@ -1,0 +1,128 @@
+//! What a store holds: the host's side of one instance, and of the attempt that it is making.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+
+use wasmtime::component::ResourceTable;
+use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
+
+use super::bindings::ondue::executor::{config, log, task};
+use super::effects::Ledger;
+use super::limiter::Limiter;
+use super::output::{Output, Pipe, Stream};
+use super::{Policy, http};
+use crate::task::attempt::Attempt;
+
+/// Host objects that a guest holds at once: streams, pollables, headers and bodies.
+pub const MOST_HANDLES: usize = 1024;
+/// With `MOST_HANDLES`, this bounds the memory in headers.
+const HEADER_BYTES: usize = 32 << 10;
+const RANDOM_BYTES: u64 = 1 << 20;
+
+pub struct Guest {
+    pub policy: Arc<Policy>,
+    pub output: Arc<Mutex<Output>>,
+    /// Made at the first call into WASI, which most attempts never make.
+    wasi: Option<Box<WasiCtx>>,
+    http_settings: WasiHttpCtx,
+    table: ResourceTable,
+    pub current: Current,
+}
+
+/// The part that is new for each attempt, also when the instance is reused.
+pub struct Current {
+    pub attempt: Attempt,
+    pub deadline_ms: u64,
+    pub limiter: Limiter,
+    pub ledger: Ledger,
+    pub http: http::Outbound,
+    pub waiting_for_cpu: Arc<AtomicUsize>,
+}
+
+impl Guest {
+    pub fn new(policy: Arc<Policy>, output: Arc<Mutex<Output>>, current: Current) -> Self {
+        let mut table = ResourceTable::new();
+        table.set_max_capacity(MOST_HANDLES);
+        let mut http_settings = WasiHttpCtx::new();
+        http_settings.set_field_size_limit(HEADER_BYTES);
+        Self { policy, output, wasi: None, http_settings, table, current }
+    }
+}
+
+impl WasiView for Guest {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        // Clocks and random numbers, and no files, variables or sockets.
+        let ctx = self.wasi.get_or_insert_with(|| {
+            let mut wasi = WasiCtx::builder();
+            wasi.stdout(Pipe(self.output.clone(), Stream::Stdout)).stderr(Pipe(self.output.clone(), Stream::Stderr));
+            wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(RANDOM_BYTES);
+            Box::new(wasi.build())
+        });
+        WasiCtxView { ctx, table: &mut self.table }
+    }
+}
+
+impl WasiHttpView for Guest {
+    fn http(&mut self) -> WasiHttpCtxView<'_> {
+        WasiHttpCtxView { hooks: &mut self.current.http, table: &mut self.table, ctx: &mut self.http_settings }
+    }
+}
+
+impl task::Host for Guest {
+    fn id(&mut self) -> String {
+        self.current.attempt.id.to_string()
+    }
+
+    fn queue(&mut self) -> String {
+        self.current.attempt.queue.to_string()
+    }
+
+    fn executor(&mut self) -> String {
+        self.current.attempt.executor.to_string()
+    }
+
+    fn group(&mut self) -> Option<String> {
+        self.current.attempt.group.clone()
+    }
+
+    fn attempt(&mut self) -> u32 {
+        self.current.attempt.number
+    }
+
+    fn max_attempts(&mut self) -> u32 {
+        self.policy.max_attempts
+    }
+
+    fn first_due_ms(&mut self) -> u64 {
+        self.current.attempt.first_due_ms
+    }
+
+    fn deadline_ms(&mut self) -> u64 {
+        self.current.deadline_ms
+    }
+
+    fn idempotency_key(&mut self) -> String {
+        self.current.attempt.key.to_string()
+    }
+
+    fn message(&mut self) -> Option<String> {
+        self.current.attempt.message.clone()
+    }
+}
+
+impl log::Host for Guest {
+    fn write(&mut self, level: log::Level, message: String) {
+        self.output.lock().unwrap().log(level, message.as_bytes());
+    }
+}
+
+impl config::Host for Guest {
+    fn get(&mut self, name: String) -> Option<String> {
+        self.policy.config.get(&name).cloned()
+    }
+
+    fn secret(&mut self, name: String) -> Option<String> {
+        self.policy.secrets.get(&name).map(str::to_owned)
+    }
+}

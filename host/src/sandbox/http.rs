@@ -1,0 +1,212 @@
+//! Outbound HTTP: what a guest's `wasi:http` request may reach, on connections that tasks share.
+
+use std::error::Error as _;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::{Method, Request, Response};
+use http_body_util::BodyExt;
+use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::dns::Name;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks};
+
+use super::Policy;
+use super::origins::{Origin, Reach, is_public};
+use super::output::Output;
+use crate::task::text::clip;
+
+const MOST_BODY_BYTES: usize = 16 << 20;
+const MOST_OPEN_REQUESTS: usize = 16;
+/// With the limit on handles, this bounds what a guest can leave in bodies that it never sends.
+const BODY_CHUNK_BYTES: usize = 16 << 10;
+/// Less than the 5 s after which Node and Apache close an idle connection, which would fail a request in flight.
+const IDLE_CONNECTION_LIFE: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector<Resolver>>, WasiBody>;
+type Pending<T> = Box<dyn Future<Output = Result<T, Error>> + Send>;
+
+/// An address is checked only when it is dialled, so each reach has its own pool.
+#[derive(Default)]
+pub struct Clients([OnceLock<Client>; 2]);
+
+impl Clients {
+    fn get(&self, reach: Reach) -> &Client {
+        self.0[reach as usize].get_or_init(|| {
+            let tls = || {
+                rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+                    .with_safe_default_protocol_versions()
+                    .expect("the provider supports them")
+            };
+            let tls = tls().with_native_roots().unwrap_or_else(|error| {
+                tracing::warn!("HTTPS will fail, as the system has no CA certificates: {error}");
+                tls().with_root_certificates(rustls::RootCertStore::empty())
+            });
+            let mut tcp = HttpConnector::new_with_resolver(Resolver(reach));
+            tcp.enforce_http(false);
+            tcp.set_nodelay(true);
+            tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+            let connector = HttpsConnectorBuilder::new()
+                .with_tls_config(tls.with_no_client_auth())
+                .https_or_http()
+                .enable_http1()
+                .wrap_connector(tcp);
+            hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(IDLE_CONNECTION_LIFE)
+                .build(connector)
+        })
+    }
+}
+
+/// Gives the connector only the addresses that may be dialled, so a second look-up cannot differ from the check.
+#[derive(Clone)]
+struct Resolver(Reach);
+
+#[derive(Debug, thiserror::Error)]
+enum LookupError {
+    #[error("{0}")]
+    Failed(std::io::Error),
+    #[error("not a public address")]
+    NotPublic,
+}
+
+impl tower_service::Service<Name> for Resolver {
+    type Response = std::vec::IntoIter<SocketAddr>;
+    type Error = LookupError;
+    type Future = BoxFuture<'static, Result<Self::Response, LookupError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), LookupError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, name: Name) -> Self::Future {
+        let reach = self.0;
+        Box::pin(async move {
+            let found = tokio::net::lookup_host((name.as_str(), 0)).await.map_err(LookupError::Failed)?;
+            let allowed: Vec<_> =
+                found.filter(|address| reach == Reach::AnyAddress || is_public(address.ip())).collect();
+            if allowed.is_empty() { Err(LookupError::NotPublic) } else { Ok(allowed.into_iter()) }
+        })
+    }
+}
+
+/// One attempt's way out.
+pub struct Outbound {
+    pub clients: Arc<Clients>,
+    pub policy: Arc<Policy>,
+    pub output: Arc<Mutex<Output>>,
+    pub traceparent: Option<String>,
+    /// Each open request holds a clone.
+    pub open: OnceLock<Arc<()>>,
+}
+
+impl Outbound {
+    pub fn open_requests(&self) -> usize {
+        self.open.get().map_or(0, |open| Arc::strong_count(open) - 1)
+    }
+
+    fn admit(&self, request: &Request<WasiBody>) -> Result<(Origin, Reach), (Error, String)> {
+        let Some(origin) = Origin::of(request.uri()).filter(|_| request.method() != Method::CONNECT) else {
+            return Err((
+                Error::HttpRequestDenied,
+                "HTTP denied: CONNECT, credentials in a URL and bad ports are never allowed".into(),
+            ));
+        };
+        let Some(reach) = origin.reach(&self.policy.allow_http) else {
+            return Err((Error::HttpRequestDenied, denial(&origin, "")));
+        };
+        if reach == Reach::PublicAddresses && origin.address().is_some_and(|address| !is_public(address)) {
+            return Err((Error::DestinationIpProhibited, denial(&origin, NOT_PUBLIC)));
+        }
+        if self.open_requests() >= MOST_OPEN_REQUESTS {
+            return Err((
+                Error::ConnectionLimitReached,
+                format!("an attempt may have {MOST_OPEN_REQUESTS} HTTP requests open at once"),
+            ));
+        }
+        Ok((origin, reach))
+    }
+}
+
+const NOT_PUBLIC: &str = " (a wildcard reaches only public addresses)";
+
+fn denial(origin: &Origin, why: &str) -> String {
+    let origin = origin.to_string();
+    let origin = clip(&origin, 300);
+    format!("HTTP to {origin} denied{why}: to allow it, add allow_http = [\"{origin}\"] to the manifest")
+}
+
+impl WasiHttpHooks for Outbound {
+    fn send_request(
+        &mut self,
+        mut request: Request<WasiBody>,
+        options: Option<RequestOptions>,
+        _: Pending<()>,
+    ) -> Pending<(Response<WasiBody>, Pending<()>)> {
+        let output = self.output.clone();
+        let refuse = move |(error, reason)| {
+            output.lock().unwrap().refuse(reason);
+            error
+        };
+        let (origin, reach) = match self.admit(&request) {
+            Ok(admitted) => admitted,
+            Err(refusal) => return Box::new(std::future::ready(Err(refuse(refusal)))),
+        };
+        if let Some(Ok(traceparent)) = self.traceparent.as_deref().map(str::parse) {
+            request.headers_mut().entry("traceparent").or_insert(traceparent);
+        }
+        let open = self.open.get_or_init(Arc::default).clone();
+        let request = request.map(|body| bounded(body, Error::HttpRequestBodySize, ()));
+        let response = self.clients.get(reach).request(request);
+        // The store owns this future and the body, so both end with the attempt.
+        Box::new(async move {
+            let wait = options.and_then(|options| {
+                Some(options.first_byte_timeout?.saturating_add(options.connect_timeout.unwrap_or_default()))
+            });
+            let response = tokio::time::timeout(wait.unwrap_or(Duration::MAX), response)
+                .await
+                .map_err(|_| Error::ConnectionReadTimeout)?;
+            let response = response.map_err(|error| refuse(explain(&error, &origin)))?;
+            let response = response
+                .map(|body| bounded(body.map_err(Error::from).boxed_unsync(), Error::HttpResponseBodySize, open));
+            Ok((response, Box::new(std::future::ready(Ok(()))) as Pending<()>))
+        })
+    }
+
+    fn p2_outgoing_body_chunk_size(&mut self) -> usize {
+        BODY_CHUNK_BYTES
+    }
+}
+
+/// `held` lives as long as the body.
+fn bounded(body: WasiBody, too_large: fn(Option<u64>) -> Error, held: impl Send + 'static) -> WasiBody {
+    let limited = http_body_util::Limited::new(body, MOST_BODY_BYTES).map_err(move |error| {
+        let _held = &held;
+        error.downcast().map_or_else(|_| too_large(Some(MOST_BODY_BYTES as u64)), |error| *error)
+    });
+    limited.boxed_unsync()
+}
+
+/// The code for the guest, and the whole cause for the log and the stored error.
+fn explain(error: &hyper_util::client::legacy::Error, origin: &Origin) -> (Error, String) {
+    let causes = || std::iter::successors(error.source(), |cause| (*cause).source());
+    let io_kind = causes().find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind);
+    let code = match (causes().find_map(|cause| cause.downcast_ref::<LookupError>()), io_kind) {
+        (Some(LookupError::NotPublic), _) => return (Error::DestinationIpProhibited, denial(origin, NOT_PUBLIC)),
+        (Some(LookupError::Failed(_)), _) => Error::DnsError { rcode: None, info_code: None },
+        (None, Some(std::io::ErrorKind::ConnectionRefused)) => Error::ConnectionRefused,
+        (None, Some(std::io::ErrorKind::TimedOut)) => Error::ConnectionTimeout,
+        (None, Some(std::io::ErrorKind::Other | std::io::ErrorKind::InvalidData)) if error.is_connect() => {
+            Error::TlsProtocolError
+        }
+        _ if error.is_connect() => Error::DestinationUnavailable,
+        _ => Error::ConnectionTerminated,
+    };
+    (code, format!("HTTP to {origin} failed: {}", causes().last().map_or(error.to_string(), ToString::to_string)))
+}

@@ -1,0 +1,70 @@
+//! The only user of wasmtime: compiling components, and running one attempt within its limits and grants.
+
+pub mod budget;
+mod cache;
+mod effects;
+mod engine;
+mod guest;
+mod http;
+mod limiter;
+pub mod origins;
+mod output;
+mod program;
+mod run;
+pub mod secrets;
+pub mod stop;
+mod ticker;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use wasmtime::component::Linker;
+
+pub use effects::StateReader;
+pub use program::{MAX_COMPONENT_BYTES, Program};
+pub use run::{Context, IdleInstances, Report};
+
+mod bindings {
+    wasmtime::component::bindgen!({
+        path: "wit",
+        world: "executor",
+        imports: { "ondue:executor/state.get": async },
+        exports: { default: async },
+    });
+}
+
+/// What a manifest allows a guest.
+#[derive(Debug)]
+pub struct Policy {
+    pub timeout: Duration,
+    pub memory: usize,
+    pub max_attempts: u32,
+    /// How many tasks one instance may serve in turn.
+    pub reuse: u32,
+    pub config: BTreeMap<String, String>,
+    pub secrets: secrets::Secrets,
+    pub allow_http: Vec<origins::Origin>,
+    pub allow_schedule: Vec<String>,
+    pub allow_publish: Vec<String>,
+}
+
+pub struct Sandbox {
+    linker: Linker<guest::Guest>,
+    ticker: Arc<ticker::Ticker>,
+    http: Arc<http::Clients>,
+}
+
+impl Sandbox {
+    /// For at most `slots` attempts at once. Compiled code is kept under `cache_dir`, if that can be made private.
+    pub fn new(slots: usize, cache_dir: Option<&Path>) -> anyhow::Result<Self> {
+        let engine = engine::new(slots + run::MOST_IDLE_INSTANCES, cache_dir.and_then(cache::open))?;
+        let mut linker = Linker::new(&engine);
+        // All of WASI links, since toolchains import it whether or not it is used. The context grants nothing.
+        wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+        wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+        bindings::Executor::add_to_linker::<_, wasmtime::component::HasSelf<_>>(&mut linker, |guest| guest)?;
+        Ok(Self { linker, ticker: ticker::Ticker::start(&engine)?, http: Arc::default() })
+    }
+}

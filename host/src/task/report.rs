@@ -1,0 +1,112 @@
+//! What daemons say about themselves, and what a queue says about its tasks as a whole.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::State;
+
+/// A live daemon.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Daemon {
+    pub id: String,
+    pub host: String,
+    pub pid: u32,
+    pub version: String,
+    pub started_ms: u64,
+    pub plugins: Vec<PluginReport>,
+}
+
+/// One executor on one daemon.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PluginReport {
+    pub executor: String,
+    /// The SHA-256 of the component that serves, if one does.
+    pub digest: Option<String>,
+    /// Why the files now in the directory did not load.
+    pub error: Option<String>,
+    pub concurrency: Option<u32>,
+    pub rate: Option<String>,
+    pub grants: Vec<String>,
+}
+
+/// Why a due task has not started.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Waiting {
+    NoPlugin,
+    Paused,
+    Rate,
+    Concurrency,
+    Group,
+}
+
+impl Waiting {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NoPlugin => "no plugin",
+            Self::Paused => "paused",
+            Self::Rate => "rate",
+            Self::Concurrency => "concurrency",
+            Self::Group => "group",
+        }
+    }
+}
+
+/// Tasks by state. `done` is every completion ever; the others count what is stored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Counts {
+    pub incoming: u64,
+    pub scheduled: u64,
+    pub running: u64,
+    pub done: u64,
+    pub dead: u64,
+    pub cancelled: u64,
+}
+
+impl Counts {
+    pub fn of(&mut self, state: State) -> &mut u64 {
+        match state {
+            State::Incoming => &mut self.incoming,
+            State::Scheduled => &mut self.scheduled,
+            State::Running => &mut self.running,
+            State::Done => &mut self.done,
+            State::Dead => &mut self.dead,
+            State::Cancelled => &mut self.cancelled,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct ExecutorStats {
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub paused: bool,
+    /// Why its due tasks have not started, where something holds them.
+    pub waiting: Option<Waiting>,
+    /// The earliest due time among the tasks that no group holds back.
+    pub next_due_ms: Option<u64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    pub queue: String,
+    /// The Redis server that holds the queue.
+    pub server: String,
+    pub now_ms: u64,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub executors: BTreeMap<String, ExecutorStats>,
+    /// How many of the soonest incoming members were decoded for the executors' `incoming` counts.
+    pub incoming_decoded: u64,
+    /// Incoming members whose score can only be micro- or nanoseconds. They never fall due.
+    pub implausible_scores: u64,
+    pub intake_paused: bool,
+    pub daemons: usize,
+}

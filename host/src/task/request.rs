@@ -1,0 +1,109 @@
+//! A task as JSON: a line of a task file, or the body of an HTTP request.
+
+use jiff::tz::TimeZone;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::member::scalar;
+use super::time::{parse_duration, parse_time, parse_zone};
+use super::{Invalid, NewTask, When};
+
+/// The largest `param`, and room for the rest.
+pub const MAX_REQUEST_BYTES: usize = super::MAX_JSON_BYTES + (16 << 10);
+
+/// Fields that take a string or a number are kept as written, so that no number is rounded.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TaskRequest<'a> {
+    executor: String,
+    #[serde(borrow)]
+    param: Option<&'a RawValue>,
+    #[serde(rename = "in")]
+    delay: Option<&'a RawValue>,
+    at: Option<&'a RawValue>,
+    tz: Option<String>,
+    id: Option<&'a RawValue>,
+    group: Option<&'a RawValue>,
+    expires: Option<&'a RawValue>,
+    replace: Option<bool>,
+    traceparent: Option<String>,
+}
+
+/// What a request's own fields override.
+#[derive(Debug, Clone, Default)]
+pub struct Defaults {
+    pub zone: Option<TimeZone>,
+    pub when: Option<When>,
+    pub group: Option<String>,
+    pub expires: Option<std::time::Duration>,
+    pub replace: bool,
+    pub traceparent: Option<String>,
+}
+
+impl Defaults {
+    pub fn task(&self, executor: String, param: Box<RawValue>, id: Option<String>) -> NewTask {
+        let Self { when, group, expires, replace, traceparent, .. } = self.clone();
+        NewTask {
+            when: when.unwrap_or(When::NOW),
+            id,
+            group,
+            expires,
+            replace,
+            traceparent,
+            ..NewTask::raw(executor, param)
+        }
+    }
+}
+
+impl<'a> TaskRequest<'a> {
+    pub fn parse(json: &'a str) -> Result<Self, Invalid> {
+        // Serde would also take the fields as an array.
+        if !json.trim_start().starts_with('{') {
+            return Err(Invalid(r#"a task must be one JSON object, like {"executor": "echo", "param": 1}"#.into()));
+        }
+        serde_json::from_str(json)
+            .map_err(|error| Invalid(error.to_string().replace(" at line 1 column ", " at column ")))
+    }
+
+    pub fn into_task(self, defaults: &Defaults) -> Result<NewTask, Invalid> {
+        let mut task =
+            defaults.task(self.executor, self.param.unwrap_or(RawValue::NULL).to_owned(), given("id", self.id)?);
+        let (delay, at) = (given("in", self.delay)?, given("at", self.at)?);
+        task.when = parse_when(delay.as_deref(), at.as_deref(), self.tz.as_deref(), defaults.zone.as_ref())?
+            .unwrap_or(task.when);
+        task.group = scalar("group", self.group)?.or(task.group);
+        task.expires = given("expires", self.expires)?
+            .map(|text| named("expires", parse_duration(&text)))
+            .transpose()?
+            .or(task.expires);
+        task.replace = self.replace.unwrap_or(task.replace);
+        task.traceparent = self.traceparent.or(task.traceparent);
+        task.check()?;
+        Ok(task)
+    }
+}
+
+/// An empty time would run a task now, and an empty id would lose its protection against repeats.
+pub fn given(name: &str, value: Option<&RawValue>) -> Result<Option<String>, Invalid> {
+    value.map(|_| scalar(name, value)?.ok_or_else(|| Invalid(format!("{name} is empty")))).transpose()
+}
+
+fn named<T>(field: &str, result: Result<T, Invalid>) -> Result<T, Invalid> {
+    result.map_err(|error| Invalid(format!("{field}: {error}")))
+}
+
+/// `tz` names the zone for a time without an offset, in place of `zone`.
+pub fn parse_when(
+    delay: Option<&str>,
+    at: Option<&str>,
+    tz: Option<&str>,
+    zone: Option<&TimeZone>,
+) -> Result<Option<When>, Invalid> {
+    let own_zone = named("tz", tz.map(parse_zone).transpose())?;
+    match (delay, at) {
+        (Some(_), Some(_)) => Err(Invalid("give in or at, not both".into())),
+        (Some(delay), None) => named("in", parse_duration(delay)).map(|delay| Some(When::In(delay))),
+        (None, Some(at)) => named("at", parse_time(at, own_zone.as_ref().or(zone))).map(|ms| Some(When::AtMs(ms))),
+        (None, None) => Ok(None),
+    }
+}

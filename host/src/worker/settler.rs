@@ -1,0 +1,160 @@
+//! The loop that records how attempts ended, in batches that form under load and add no wait when idle.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::lease::Lease;
+use super::{Call, Worker, policy};
+use crate::queue::settle::{Ending, Refusal, Settlement};
+use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, persist};
+use crate::task::attempt::End;
+use crate::task::text::printable;
+use crate::task::{Key, State};
+
+pub struct Ended {
+    pub lease: Arc<Lease>,
+    pub index: usize,
+    pub history: policy::History,
+    pub ending: Ending,
+    /// The key under which the task holds a pass for its marker.
+    pub pass: Option<Key>,
+    pub grouped: bool,
+    /// Many more of its executor's tasks are about to run.
+    pub more_coming: bool,
+}
+
+impl Ended {
+    fn id(&self) -> &str {
+        &self.lease.tasks[self.index].id
+    }
+}
+
+impl Worker {
+    pub async fn settle_forever(&self) -> queue::Result<()> {
+        let mut receiver = self.ended_receiver.lock().await;
+        let mut line = VecDeque::new();
+        loop {
+            if line.is_empty() {
+                line.extend(receiver.recv().await);
+                // The attempts that freed these slots may be all that a claim waits for.
+                self.runners.room_made.notify_waiters();
+            }
+            line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
+            if line.len() < BATCH_TASKS / 2 && line.back().is_some_and(|ended| ended.more_coming) {
+                tokio::time::sleep(Duration::from_micros(1)).await;
+                line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
+            }
+
+            let (mut tasks, mut bytes) = (0, 0);
+            let fits = |ended: &&Ended| {
+                let has_room = tasks < BATCH_TASKS && bytes < BATCH_BYTES;
+                let weight = ended.ending.weight();
+                (tasks, bytes) = (tasks + weight.0, bytes + weight.1);
+                has_room
+            };
+            let batch = line.drain(..line.iter().take_while(fits).count()).collect();
+            line.extend(self.settle(batch).await?);
+        }
+    }
+
+    /// Returns the tasks that must be settled again, with another ending.
+    async fn settle(&self, batch: Vec<Ended>) -> queue::Result<Vec<Ended>> {
+        let request_id = Key::random();
+        let settlements = by_claim(&batch);
+        let send = || self.queue.settle(request_id, &settlements, self.settings.keep);
+        let rejections = self.timed(Call::Settle, persist("record outcomes", send)).await?;
+        let rejections: HashMap<_, _> =
+            rejections.iter().map(|rejection| ((&*rejection.token, &*rejection.id), rejection)).collect();
+
+        let (mut again, mut passes) = (Vec::new(), Vec::new());
+        let mut woken: Option<Arc<str>> = None;
+        for mut ended in batch {
+            let plugin = &ended.lease.plugin;
+            match rejections.get(&(&*ended.lease.token, ended.id())) {
+                None => {
+                    self.log(&ended);
+                    passes.extend(ended.pass.filter(|_| ended.ending.ran));
+                }
+                Some(rejection) if rejection.kind == Refusal::Lost => {
+                    let (queue, executor, task) = (&*self.name, &*plugin.executor, ended.id());
+                    tracing::warn!(
+                        queue,
+                        executor,
+                        task,
+                        "the lease was lost, so this attempt's outcome and effects are dropped"
+                    );
+                }
+                Some(rejection) => {
+                    let reason = plugin.policy.secrets.redact(rejection.reason.as_bytes(), 2048);
+                    let end =
+                        if rejection.kind == Refusal::Conflict { End::Conflict(reason) } else { End::Trapped(reason) };
+                    ended.ending = policy::decide(end, ended.history, &plugin.retries, rand::random());
+                    again.push(ended);
+                    continue;
+                }
+            }
+            // Redis never announces room under a limit, and a group's next task only after a delay.
+            let made_way = ended.grouped
+                || ended.ending.conflict
+                || ended.history.conflicts > 0
+                || plugin.limits.concurrency.is_some();
+            if made_way && woken.as_ref() != Some(&plugin.executor) {
+                self.agenda.expect(&plugin.executor, 0);
+                woken = Some(plugin.executor.clone());
+            }
+            self.let_go(&ended.lease);
+        }
+        self.runners.room_made.notify_waiters();
+        if !passes.is_empty() {
+            let markers = self.markers.clone();
+            // A pass that stays behind lets no other task run, so a failure costs only its few bytes.
+            tokio::spawn(async move { markers.release(&passes).await });
+        }
+        Ok(again)
+    }
+
+    fn let_go(&self, lease: &Lease) {
+        self.held.fetch_sub(1, Relaxed);
+        if lease.unsettled.fetch_sub(1, Relaxed) == 1 {
+            let mut leases = self.leases.lock().unwrap();
+            leases.remove(&lease.token);
+            if leases.is_empty() {
+                self.nothing_held.notify_one();
+            }
+        }
+    }
+
+    fn log(&self, ended: &Ended) {
+        let (queue, executor, task, attempt) =
+            (&*self.name, &*ended.lease.plugin.executor, ended.id(), ended.history.attempt);
+        match (ended.ending.state, ended.ending.error.as_deref().map(printable)) {
+            (State::Dead, Some(error)) => tracing::error!(queue, executor, task, attempt, "task dead: {error}"),
+            (State::Cancelled, Some(reason)) => tracing::info!(queue, executor, task, "task cancelled: {reason}"),
+            (_, Some(error)) => {
+                let retry_in = ended.ending.delay.unwrap_or_default();
+                tracing::warn!(queue, executor, task, attempt, ?retry_in, "attempt failed: {error}");
+            }
+            (state, None) => tracing::debug!(queue, executor, task, attempt, "task {state}"),
+        }
+    }
+}
+
+fn by_claim(batch: &[Ended]) -> Vec<Settlement<'_>> {
+    let mut claims: Vec<(&Lease, Vec<(&str, &Ending)>)> = Vec::new();
+    for ended in batch {
+        let entry = (ended.id(), &ended.ending);
+        match claims.iter_mut().rev().find(|(lease, _)| std::ptr::eq(*lease, &*ended.lease)) {
+            Some((_, endings)) => endings.push(entry),
+            None => claims.push((&ended.lease, vec![entry])),
+        }
+    }
+    let settlements = claims.into_iter().map(|(lease, endings)| Settlement {
+        executor: &lease.plugin.executor,
+        token: &lease.token,
+        last: lease.unsettled.load(Relaxed) == endings.len(),
+        endings,
+    });
+    settlements.collect()
+}
