@@ -1,0 +1,167 @@
+//! An HTTP server on loopback that records requests. The path says how it answers:
+//! `/status/<code>` with the query's pairs as headers, `/slow/<ms>`, `/gate` once the gate is open, `/bytes/<count>`,
+//! `/drip` for ever; anything else with 200 and `ok`.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use axum::body::{Body, Bytes};
+use axum::extract::{ConnectInfo, State};
+use axum::http::{HeaderMap, Method, Response, Uri};
+use tokio::sync::watch;
+
+use crate::{RUNTIME, block_on, ms, now_ms};
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub at_ms: u64,
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+}
+
+#[derive(Default)]
+pub struct Seen {
+    pub requests: Vec<Request>,
+    pub connections: HashSet<SocketAddr>,
+    /// Requests that have not been answered or given up.
+    pub open: usize,
+    pub most_open: usize,
+}
+
+pub struct Mock {
+    pub port: u16,
+    shared: Arc<Shared>,
+    server: tokio::task::JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Shared {
+    seen: Mutex<Seen>,
+    gate: watch::Sender<bool>,
+}
+
+impl Default for Mock {
+    fn default() -> Self {
+        let listener = block_on(async {
+            let socket = tokio::net::TcpSocket::new_v4()?;
+            socket.bind(([127, 0, 0, 1], 0).into())?;
+            socket.listen(4096)
+        });
+        let listener = listener.unwrap();
+        let (port, shared) = (listener.local_addr().unwrap().port(), Arc::<Shared>::default());
+        let app = axum::Router::new()
+            .fallback(answer)
+            .layer(axum::extract::DefaultBodyLimit::disable())
+            .with_state(shared.clone());
+        let server = RUNTIME.spawn(async {
+            axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await.unwrap()
+        });
+        Self { port, shared, server }
+    }
+}
+
+impl Mock {
+    pub fn url(&self, path: &str) -> String {
+        format!("http://127.0.0.1:{}{path}", self.port)
+    }
+
+    /// The manifest line that allows it.
+    pub fn grant(&self) -> String {
+        format!("allow_http = [\"{}\"]\n", self.url(""))
+    }
+
+    pub fn seen(&self) -> std::sync::MutexGuard<'_, Seen> {
+        self.shared.seen.lock().unwrap()
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.seen().requests.clone()
+    }
+
+    pub fn bodies(&self) -> Vec<String> {
+        self.seen().requests.iter().map(Request::text).collect()
+    }
+
+    pub fn open_gate(&self) {
+        self.shared.gate.send_replace(true);
+    }
+
+    #[track_caller]
+    pub fn wait_for_open(&self, count: usize) {
+        crate::until(&format!("{count} open requests"), || self.seen().open == count);
+    }
+}
+
+impl Drop for Mock {
+    fn drop(&mut self) {
+        self.server.abort();
+    }
+}
+
+struct Open(Arc<Shared>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.seen.lock().unwrap().open -= 1;
+    }
+}
+
+async fn answer(
+    State(shared): State<Arc<Shared>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    method: Method,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response<Body> {
+    let open = {
+        let mut seen = shared.seen.lock().unwrap();
+        seen.requests.push(Request {
+            method: method.to_string(),
+            path: uri.path().into(),
+            headers,
+            body,
+            at_ms: now_ms(),
+        });
+        seen.connections.insert(peer);
+        seen.open += 1;
+        seen.most_open = seen.most_open.max(seen.open);
+        Open(shared.clone())
+    };
+    let mut parts = uri.path().split('/').skip(1);
+    let (kind, number) =
+        (parts.next().unwrap_or_default(), parts.next().and_then(|number| number.parse().ok()).unwrap_or(0));
+    let mut response = Response::builder();
+    match kind {
+        "status" => {
+            let pairs = uri.query().unwrap_or_default().split('&').filter_map(|pair| pair.split_once('='));
+            response =
+                pairs.fold(response.status(number as u16), |response, (name, value)| response.header(name, value));
+        }
+        "slow" => tokio::time::sleep(ms(number)).await,
+        "gate" => _ = shared.gate.subscribe().wait_for(|open| *open).await,
+        "bytes" => return Response::new(vec![b'x'; number as usize].into()),
+        "drip" => {
+            let drops = futures_util::stream::unfold(open, async |open| {
+                tokio::time::sleep(ms(20)).await;
+                Some((Ok::<_, std::io::Error>("x"), open))
+            });
+            return Response::new(Body::from_stream(drops));
+        }
+        _ => {}
+    }
+    response.body("ok".into()).unwrap()
+}

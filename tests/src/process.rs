@@ -1,0 +1,74 @@
+//! Child processes that end with their owner.
+
+use std::net::TcpListener;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program())))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).expect("the process is ours");
+    }
+
+    pub fn is_alive(&mut self) -> bool {
+        self.0.try_wait().expect("the process is ours").is_none()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        crate::eventually("a process to exit", || self.0.try_wait().expect("the process is ours"))
+    }
+
+    pub fn kill(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+
+    /// A line of `/proc/<pid>/status` that is in kB, such as `VmRSS`, in bytes.
+    pub fn memory(&self, name: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).expect("Linux's /proc");
+        let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).expect("a known name");
+        line.trim().trim_end_matches(" kB").parse::<u64>().expect("a number") * 1024
+    }
+
+    /// The entries of a directory such as `fd` or `task` under `/proc/<pid>`.
+    pub fn count(&self, directory: &str) -> usize {
+        std::fs::read_dir(format!("/proc/{}/{directory}", self.0.id())).expect("Linux's /proc").count()
+    }
+
+    /// The CPU time of the threads that are alive.
+    pub fn cpu(&self) -> Duration {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).expect("Linux's /proc").flatten();
+        let nanos = |stat: String| stat.split(' ').next()?.parse::<u64>().ok();
+        Duration::from_nanos(
+            threads.filter_map(|thread| nanos(std::fs::read_to_string(thread.path().join("schedstat")).ok()?)).sum(),
+        )
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Below the range of outgoing connections, so that the port is still free when a server restarts on it. A Cluster
+/// node also takes the port 10,000 above.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    loop {
+        let port =
+            (11_000 + (std::process::id().wrapping_mul(997).wrapping_add(NEXT.fetch_add(1, Relaxed))) % 10_000) as u16;
+        if [port, port + 10_000].iter().all(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()) {
+            return port;
+        }
+    }
+}
