@@ -94,3 +94,16 @@ macro_rules! assert_has {
         $(assert!(text.contains(&*$part), "{:?} is not in:\n{text}", $part);)+
     }};
 }
+
+pub fn http_client() -> reqwest::blocking::Client {
+    _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    reqwest::blocking::Client::builder().no_proxy().build().expect("a client")
+}
+
+/// Shifts a process's wall clock through libfaketime, by an offset such as `+5m`.
+pub fn skew_clock(command: &mut std::process::Command, offset: &str) {
+    let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
+    assert!(Path::new(&library).exists(), "{library} is missing: run this through make");
+    command.env("LD_PRELOAD", library).env("FAKETIME", offset).env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    command.env("FAKETIME_FORCE_MONOTONIC_FIX", "0").env("NO_FAKE_STAT", "1");
+}

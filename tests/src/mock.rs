@@ -4,11 +4,13 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use axum::body::{Body, Bytes};
 use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Method, Response, Uri};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 
 use crate::{RUNTIME, block_on, ms, now_ms};
@@ -55,12 +57,7 @@ struct Shared {
 
 impl Default for Mock {
     fn default() -> Self {
-        let listener = block_on(async {
-            let socket = tokio::net::TcpSocket::new_v4()?;
-            socket.bind(([127, 0, 0, 1], 0).into())?;
-            socket.listen(4096)
-        });
-        let listener = listener.unwrap();
+        let listener = block_on(listen());
         let (port, shared) = (listener.local_addr().unwrap().port(), Arc::<Shared>::default());
         let app = axum::Router::new()
             .fallback(answer)
@@ -164,4 +161,51 @@ async fn answer(
         _ => {}
     }
     response.body("ok".into()).unwrap()
+}
+
+/// A server that answers 200 to small requests as cheaply as it can, so that a benchmark measures the client.
+pub struct Sink {
+    pub port: u16,
+    requests: Arc<AtomicUsize>,
+}
+
+impl Default for Sink {
+    fn default() -> Self {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        let listener = runtime.block_on(listen());
+        let (port, requests) = (listener.local_addr().unwrap().port(), Arc::<AtomicUsize>::default());
+        let counter = requests.clone();
+        let serve = async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                tokio::spawn(sink(socket, counter.clone()));
+            }
+        };
+        std::thread::spawn(move || runtime.block_on(serve));
+        Self { port, requests }
+    }
+}
+
+impl Sink {
+    pub fn requests(&self) -> usize {
+        self.requests.load(Relaxed)
+    }
+}
+
+/// A request ends with its body, a flat JSON object.
+async fn sink(mut socket: tokio::net::TcpStream, requests: Arc<AtomicUsize>) -> std::io::Result<()> {
+    let mut request = Vec::with_capacity(2048);
+    while socket.read_buf(&mut request).await? > 0 {
+        if request.ends_with(b"}") {
+            request.clear();
+            requests.fetch_add(1, Relaxed);
+            socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").await?;
+        }
+    }
+    Ok(())
+}
+
+/// With room for a thousand guests that connect at once.
+async fn listen() -> tokio::net::TcpListener {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).and_then(|()| socket.listen(4096)).unwrap()
 }

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use serde_bytes::ByteBuf;
+
+use super::script::script;
 use super::{Cursor, Filter, Queue, Result, Time, time_ms};
 use crate::task::report::{ExecutorStats, PluginReport, Stats, Waiting};
 use crate::task::time::{LAST_MS, MILLIS_FROM};
@@ -14,31 +17,23 @@ impl Queue {
     /// Counts by state, for the queue and for each executor.
     pub async fn stats(&self) -> Result<Stats> {
         self.check_keys().await?;
-        let keys = &self.keys;
-        // One transaction, so that a task that moves meanwhile is counted once.
-        let mut read = redis::pipe();
-        read.atomic().cmd("TIME").hgetall(keys.of("counts")).smembers(keys.of("paused"));
-        read.zcard(&keys.incoming).zcount(&keys.incoming, LAST_MS + 1, "+inf");
-        let (time, counts, paused, incoming, implausible_scores): (
-            Time,
-            HashMap<String, u64>,
-            HashSet<String>,
-            u64,
-            u64,
-        ) = self.query(&read).await?;
+        let request = serde_json::json!({ "implausible_from": LAST_MS + 1 });
+        let (now_ms, counts, paused, incoming, implausible_scores): (u64, Vec<ByteBuf>, HashSet<String>, u64, u64) =
+            script!(Read, "count", []).send(self, &request).await?;
         let daemons = self.daemons().await?;
 
         let mut stats = Stats {
             queue: self.name().to_owned(),
             server: self.server(),
-            now_ms: time_ms(time),
+            now_ms,
             implausible_scores,
             intake_paused: paused.contains(""),
             daemons: daemons.len(),
             ..Stats::default()
         };
         stats.counts.incoming = incoming;
-        for (field, count) in counts {
+        for (count, field) in super::list::scored(counts) {
+let (count, field) = (count as u64, String::from_utf8_lossy(&field));
             if let Some((Ok(state), executor)) =
                 field.split_once(':').map(|(state, executor)| (state.parse(), executor))
             {

@@ -5,11 +5,18 @@
 --          {index, status, blob}. `next` is when to ask again, or -1.
 
 local LANE_WIDTH = { [SUSPECTS] = 4, [CONFLICTS] = 1 }
+-- A group that its rate holds is looked at again this soon, in case the manifest has changed.
+local LONGEST_GROUP_WAIT_MS = 60000
 local tasks_left, bytes_left = envelope.batch_tasks, envelope.batch_bytes
 
 -- `rates` has the time from which the next start is allowed. A claim that comes late may catch up by the slack.
 local function allowance(name, rate)
   local from = math.max(tonumber(call('ZSCORE', key.rates, name)) or 0, now - rate.slack_ms)
+  -- Only an earlier, slower rate can have left a time this far off.
+  if from > now + rate.gap_ms + 1 then
+    from = now + rate.gap_ms
+    write('ZADD', key.rates, string.format('%.4f', from), name)
+  end
   return from > now and 0 or math.floor((now - from) / rate.gap_ms) + 1, from
 end
 
@@ -78,7 +85,7 @@ local function take_from_line(want, got, line, holders, most)
     end
   end
 
-  local not_before = rate and spend(name, rate, from, started) or now
+  local not_before = rate and math.min(spend(name, rate, from, started), now + LONGEST_GROUP_WAIT_MS) or now
   if started > 0 then
     write('HSET', key.holders, name, decimal(holders + started))
   end
@@ -113,7 +120,7 @@ local function group_rate_delay(t, want)
     local name = line_name(want.executor, t.group)
     local allowed, from = allowance(name, want.group_rate)
     local next_start = spend(name, want.group_rate, from, math.min(allowed, 1))
-    return allowed == 0 and next_start
+    return allowed == 0 and math.min(next_start, now + LONGEST_GROUP_WAIT_MS)
   end
 end
 

@@ -1,0 +1,98 @@
+// BullMQ for Node, measured as the benchmark measures ondue. It prints one number a line.
+// Usage: node peer.mjs PORT PARAM MODE COUNT [CONCURRENCY or RATE] [URL]
+
+import http from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { Queue, Worker } from "bullmq";
+
+const [port, param, mode, count, setting, url] = process.argv.slice(2);
+const [total, concurrency] = [Number(count), Number(setting)];
+const connection = { host: "127.0.0.1", port: Number(port) };
+const data = JSON.parse(param);
+const queue = new Queue("bench", { connection });
+const now = () => performance.timeOrigin + performance.now();
+
+async function rateOf(work) {
+  const began = now();
+  await work();
+  console.log((total / (now() - began)) * 1000);
+}
+
+async function addBulk(opts) {
+  for (let added = 0; added < total; added += 1000) {
+    await queue.addBulk(Array.from({ length: Math.min(1000, total - added) }, () => ({ name: "noop", data, opts })));
+  }
+}
+
+// Ends when Redis has recorded every job as completed.
+async function work(processor, concurrency, meanwhile) {
+  const worker = new Worker("bench", processor, { connection, concurrency, autorun: false });
+  await worker.waitUntilReady();
+  let completed = 0;
+  const finished = new Promise((resolve, reject) => {
+    worker.on("completed", () => ++completed === total && resolve());
+    worker.on("failed", (_, error) => reject(error));
+  });
+  await meanwhile(() => {
+    void worker.run();
+    return finished;
+  });
+  await worker.close();
+  const left = Object.values(await queue.getJobCounts()).reduce((sum, jobs) => sum + jobs);
+  if (left > 0) throw new Error(`${left} jobs were not completed`);
+}
+
+const agent = new http.Agent({ keepAlive: true });
+
+function post(job) {
+  return new Promise((resolve, reject) => {
+    const headers = { "content-type": "application/json", "idempotency-key": job.id, "user-agent": "bullmq" };
+    const request = http.request(url, { method: "POST", agent, headers }, (response) => {
+      response.resume().on("end", () => (response.statusCode === 200 ? resolve() : reject(new Error("bad status"))));
+    });
+    request.on("error", reject).end(JSON.stringify(job.data));
+  });
+}
+
+const modes = {
+  add: () => rateOf(() => addBulk({ delay: 3_600_000 })),
+
+  "add-singly": () => {
+    let left = total;
+    const producer = async () => {
+      while (left-- > 0) await queue.add("noop", data, { delay: 3_600_000 });
+    };
+    return rateOf(() => Promise.all(Array.from({ length: concurrency }, producer)));
+  },
+
+  // Jobs that are ready, not delayed ones that have fallen due: that is BullMQ's best case.
+  async drain() {
+    await addBulk({ removeOnComplete: true });
+    await work(url ? post : async () => {}, concurrency, rateOf);
+  },
+
+  async lateness() {
+    const [rate, late] = [concurrency, []];
+    const record = async (job) => void late.push(now() - job.data.due);
+    await work(record, 200, async (run) => {
+      const [finished, began] = [run(), now()];
+      for (let added = 0; added < total; await sleep(2)) {
+        const jobs = [];
+        for (; added < total && added <= ((now() - began) * rate) / 1000; added++) {
+          const [timestamp, due] = [Date.now(), Math.ceil(began + 300 + (added * 1000) / rate)];
+          const opts = { timestamp, delay: due - timestamp, removeOnComplete: true };
+          jobs.push({ name: "noop", data: { ...data, due }, opts });
+        }
+        await queue.addBulk(jobs);
+      }
+      await finished;
+    });
+    console.log(late.join("\n"));
+  },
+};
+
+await queue.waitUntilReady();
+await modes[mode]();
+await queue.close();
+agent.destroy();

@@ -1,0 +1,221 @@
+//! How fast a backlog of due tasks is completed.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use ondue::task::member::Member;
+use ondue::{NewTask, When};
+use ondue_tests::mock::Sink;
+use ondue_tests::world::{probe, task};
+use ondue_tests::{World, ms, now_ms, proxy};
+use serde_json::json;
+
+use crate::{PARAM, load, measure, noop, peers, ratio, scatter};
+
+const UNITS: [&str; 4] = ["tasks/s", "µs daemon CPU", "µs Redis CPU", "ms longest script"];
+
+#[derive(Default, Clone, Copy)]
+struct Drain<'a> {
+    /// The component, where it is not `noop`.
+    component: Option<&'a str>,
+    manifest: &'a str,
+    arguments: &'a [&'a str],
+    /// How many executors `e0`, `e1`... share the component, in place of the one.
+    executors: usize,
+    far_from_redis: bool,
+    observed: bool,
+}
+
+impl Drain<'_> {
+    fn rate(self, label: &str, count: usize, task: impl Fn(usize) -> NewTask) -> f64 {
+        self.rate_of(label, count, |world| load(world, count, &task))
+    }
+
+    /// `fill` runs while the daemon is paused. The clock runs from its first claim or intake to the last completion.
+    fn rate_of(self, label: &str, count: usize, fill: impl Fn(&World)) -> f64 {
+        measure(label, UNITS, || {
+            let world = World::standalone(&["--slowlog-log-slower-than", "1000", "--slowlog-max-len", "10000"]);
+            let component = self.component.unwrap_or("noop");
+            let mut executors = vec![if component == "probe" { "probe" } else { "noop" }.to_owned()];
+            world.plugin(&executors[0], component, self.manifest);
+            if self.executors > 0 {
+                executors = (0..self.executors).map(|index| format!("e{index}")).collect();
+                executors.iter().for_each(|name| world.write(&format!("plugins/{name}.toml"), "component = \"noop.wasm\""));
+            }
+            // The empty name pauses the intake.
+            world.redis().run(("SADD", world.key("paused"), &executors, ""));
+            let mut command = world.command(&[&["run", "--log-level", "error"], self.arguments].concat());
+            let address = format!("127.0.0.1:{}", ondue_tests::process::free_port());
+            if self.observed {
+                command.args(["--listen", &address]).env("ONDUE_TOKEN", "benchmark-token-0123");
+            }
+            if self.far_from_redis {
+                command.env("ONDUE_REDIS", format!("redis://127.0.0.1:{}", proxy::delaying(world.redis().port, ms(1))));
+            }
+            let daemon = world.daemon_from(&mut command);
+            fill(&world);
+            world.redis().run(("SLOWLOG", "RESET"));
+
+            let cpu = || [daemon.process.cpu(), world.redis().process.cpu()];
+            let (before, finished) = (cpu(), AtomicBool::new(false));
+            let seconds = std::thread::scope(|scope| {
+                if self.observed {
+                    scope.spawn(|| observe(&address, &finished));
+                }
+                let seconds = time_completion(&world, &executors, count);
+                finished.store(true, Relaxed);
+                seconds
+            });
+            let [daemon_us, redis_us] = [0, 1].map(|index| (cpu()[index] - before[index]).as_secs_f64() * 1e6 / count as f64);
+            let counts = world.stats().counts;
+            assert_eq!((counts.done, counts.running, counts.dead, counts.cancelled), (count as u64, 0, 0, 0));
+            [count as f64 / seconds, daemon_us, redis_us, longest_script_ms(&world)]
+        })[0]
+    }
+}
+
+fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
+    let mut connection = world.redis().connection().unwrap();
+    let fields = |state: &str| executors.iter().map(|executor| format!("{state}:{executor}")).collect::<Vec<_>>();
+    let (done, started) = (fields("done"), [fields("done"), fields("running")].concat());
+    let mut sum = |fields: &[String]| {
+        let counts: Vec<Option<usize>> = redis::cmd("HMGET").arg(world.key("counts")).arg(fields).query(&mut connection).unwrap();
+        counts.into_iter().flatten().sum::<usize>()
+    };
+    world.redis().run(("DEL", world.key("paused")));
+    let mut began = Instant::now();
+    while sum(&started) == 0 {
+        began = Instant::now();
+        std::thread::sleep(ms(1));
+    }
+    loop {
+        let (done, took) = (sum(&done), began.elapsed());
+        if done >= count {
+            return took.as_secs_f64();
+        }
+        assert!(took.as_secs() < 300, "only {done} were done");
+        // Asking costs CPU too, so it is done seldom until the end is near.
+        std::thread::sleep(took.mul_f64((count - done) as f64 / done.max(1) as f64 / 3.0).clamp(ms(1), ms(50)));
+    }
+}
+
+fn longest_script_ms(world: &World) -> f64 {
+    let entries: Vec<Vec<redis::Value>> = world.redis().call(("SLOWLOG", "GET", 10_000));
+    entries.iter().map(|entry| redis::from_redis_value_ref::<f64>(&entry[2]).unwrap() / 1000.0).fold(0.0, f64::max)
+}
+
+/// What an open dashboard asks for each second, and a scrape as often.
+fn observe(address: &str, finished: &AtomicBool) {
+    let client = ondue_tests::http_client();
+    while !finished.load(Relaxed) {
+        for path in ["/v1/stats", "/v1/lateness", "/v1/daemons", "/v1/forecast", "/metrics"] {
+            let response = client.get(format!("http://{address}{path}")).bearer_auth("benchmark-token-0123").send();
+            response.unwrap().error_for_status().unwrap().bytes().unwrap();
+        }
+        std::thread::sleep(ms(1000));
+    }
+}
+
+fn zadd(world: &World, count: usize, member: impl Fn(usize) -> String) {
+    let mut connection = world.redis().connection().unwrap();
+    for first in (0..count).step_by(1000) {
+        let mut commands = redis::pipe();
+        for index in first..count.min(first + 1000) {
+            let member = Member { bytes: member(index).into_bytes(), score: (now_ms() / 1000 - scatter(index) % 600) as f64 };
+            if let Some(marker) = member.decode().unwrap().marker {
+                commands.set(ondue::queue::markers::Markers::name(&marker), 1);
+            }
+            commands.zadd(world.queue.name(), member.bytes, member.score);
+        }
+        commands.exec(&mut connection).unwrap();
+    }
+}
+
+pub fn headline() {
+    let ours = Drain::default().rate("ondue, 100,000 from add", 100_000, |_| noop());
+    let steady = Drain::default().rate("ondue, 500,000 from add, trimming the history", 500_000, |_| noop());
+    let member = |index| format!(r#"{{"triggerTime":{index},"triggerExecutor":"noop","param":{PARAM}}}"#);
+    let by_zadd = Drain::default().rate_of("ondue, 100,000 from ZADD", 100_000, |world| zadd(world, 100_000, member));
+    let theirs = peers::bullmq_drain();
+    ratio("100,000 from add, over the faster BullMQ", ours, theirs);
+    ratio("500,000 from add, over the faster BullMQ", steady, theirs);
+    ratio("100,000 from ZADD, over the faster BullMQ", by_zadd, theirs);
+}
+
+pub fn with_reuse() {
+    let reuse = Drain { manifest: "reuse = 10000", arguments: &["--keep-done", "0"], ..Drain::default() };
+    reuse.rate("ondue, reuse and no history, 300,000", 300_000, |_| noop());
+    let ours = reuse.rate("ondue, reuse and no history, 7,500", 7500, |_| noop());
+    let theirs = peers::best("apalis without locks or events, batch", &[100, 500, 2000], |redis, n| peers::rust(redis, "apalis-drain", 7500, n));
+    ratio("over apalis", ours, theirs);
+}
+
+pub fn other_shapes() {
+    let plain = Drain::default();
+    let grouped = plain.rate("100,000 in 10,000 groups", 100_000, |index| noop().group(format!("tenant-{}", index % 10_000)));
+    // Quoted, each with a group of its own and a marker. These keys' markers happen not to collide.
+    let lilishop = |index: usize| {
+        let key = format!("{{TIME_TRIGGER_BROADCAST}}_{}", 1_893_456_789_012_000_000 + index);
+        let message = format!(r#"{{"triggerExecutor":"noop","triggerTime":1767225600000,"param":{PARAM},"uniqueKey":"{key}","topic":"promotion"}}"#);
+        json!(message).to_string()
+    };
+    let lilishop = plain.rate_of("100,000 Lilishop members with markers", 100_000, |world| zadd(world, 100_000, lilishop));
+    plain.rate("100,000 with business ids and scattered due times", 100_000, |index| {
+        noop().id(format!("order:{}:cancel", scatter(index))).due(When::AtMs(now_ms() - scatter(index) % 3_600_000))
+    });
+    for (bytes, count) in [(10, 100_000), (1000, 100_000), (30_000, 10_000), (1 << 20, 300)] {
+        let param = json!("x".repeat(bytes - 2));
+        plain.rate(&format!("{count} with a param of {bytes} bytes"), count, |_| task("noop", param.clone()));
+    }
+    let manifest = "allow_publish = [\"out\"]\nallow_schedule = [\"later\"]";
+    let probing = Drain { component: Some("probe"), manifest, ..plain };
+    probing.rate("100,000 that return a result", 100_000, |_| probe(json!([["value", PARAM]])));
+    probing.rate("50,000 that each retry once", 50_000, |_| probe(json!([["before_attempt", 2, "retry", "busy", 0]])));
+    let effects = json!([["increment", "count", 1], ["publish", "out", "$id"], ["schedule", "later", 1, 3_600_000]]);
+    probing.rate("50,000 that each increment, publish and schedule", 50_000, |_| probe(effects.clone()));
+    ratio("groups, over the faster BullMQ", grouped, peers::bullmq_drain());
+    ratio("Lilishop, over the faster BullMQ", lilishop, peers::bullmq_drain());
+}
+
+pub fn at_scale() {
+    let (plain, count) = (Drain::default(), 300_000);
+    let base = plain.rate("300,000", count, |_| noop());
+    let pending = plain.rate_of("300,000 beside 5 million pending", count, |world| {
+        load(world, 5_000_000, |index| noop().due(ms(3_600_000 + index as u64)));
+        load(world, count, |_| noop());
+    });
+    let spread = |index| NewTask::raw(format!("e{}", index % 1000), noop().param);
+    let executors = Drain { executors: 1000, ..plain }.rate("300,000 over 1,000 executors", count, spread);
+    let far = Drain { far_from_redis: true, ..plain }.rate("300,000 with 1 ms to Redis", count, |_| noop());
+    let observed = Drain { observed: true, ..plain }.rate("300,000 with a dashboard and a scrape", count, |_| noop());
+    for (label, rate) in [("5 million pending", pending), ("1,000 executors", executors), ("1 ms to Redis", far), ("observed", observed)] {
+        ratio(&format!("{label}, over the plain case"), rate, base);
+    }
+}
+
+pub fn languages() {
+    for (component, count) in [("c/example", 100_000), ("go/example", 20_000), ("js/noop", 20_000), ("python/noop", 5000)] {
+        let fresh = Drain { component: Some(component), manifest: "[config]\nquiet = true", ..Drain::default() };
+        fresh.rate(&format!("{component}, a fresh instance each"), count, |_| noop());
+    }
+    for component in ["js/noop", "python/noop"] {
+        let reuse = Drain { component: Some(component), manifest: "reuse = 1000", ..Drain::default() };
+        let rate = reuse.rate(&format!("{component}, reuse = 1000"), 100_000, |_| noop());
+        ratio("over BullMQ for Node", rate, peers::node_drain());
+    }
+}
+
+pub fn webhook() {
+    let (sink, count) = (Sink::default(), 50_000);
+    let url = format!("http://127.0.0.1:{}", sink.port);
+    let mut ours = f64::NAN;
+    for (label, reuse) in [("ondue's webhook with reuse = 1000", 1000), ("ondue's webhook", 1)] {
+        let manifest = format!("reuse = {reuse}\nallow_http = [\"{url}\"]\n[config]\nurl = \"{url}/hook\"");
+        ours = Drain { component: Some("webhook"), manifest: &manifest, ..Drain::default() }.rate(label, count, |_| noop());
+    }
+    let theirs = peers::best("BullMQ for Node, POST with keep-alive, concurrency", &[50, 200], |redis, n| {
+        peers::node(redis, "drain", count, n, &[&url])[0]
+    });
+    ratio("a fresh instance each, over BullMQ for Node", ours, theirs);
+    assert!(ours.is_nan() || sink.requests() >= count);
+}

@@ -1,0 +1,119 @@
+//! State, follow-up tasks and streams commit with the attempt's completion, or not at all.
+
+use std::collections::HashSet;
+
+use rand::{RngExt, SeedableRng};
+
+use crate::prelude::*;
+
+const GRANTS: &str = "allow_schedule = [\"probe\", \"later\"]\nallow_publish = [\"out\"]\n";
+
+#[test]
+fn state_is_each_executors_own_and_an_attempt_sees_its_writes() {
+    let (world, _daemon) = World::with_probe("");
+    world.plugin("other", "probe", "");
+    let steps = json!([
+        ["get", "a"], ["set", "a", "1"], ["increment", "a", 2], ["get", "a"], ["increment", "n", 5], ["increment", "n", -1],
+        ["get", "n"], ["set", "gone", "x"], ["delete", "gone"], ["get", "gone"], ["set", "empty", ""],
+        ["increment", "big", 1_893_456_789_012_345_679_i64],
+    ]);
+    assert_eq!(world.ask(steps), json!([null, "3", "4", null]));
+    let steps = json!([["get", "a"], ["increment", "n", 1], ["get", "n"], ["get", "empty"], ["get", "big"]]);
+    assert_eq!(world.ask(steps), json!(["3", "5", "", "1893456789012345679"]));
+    assert_eq!(result(&world.run(task("other", json!([["get", "a"]])), State::Done)), json!([null]));
+}
+
+#[test]
+fn a_value_with_a_ttl_goes_away_and_an_increment_keeps_the_ttl() {
+    let (world, _daemon) = World::with_probe("");
+    world.ask(json!([["set", "brief", "1", 1500], ["set", "saved", "1", 1500]]));
+    world.ask(json!([["increment", "brief", 1], ["set", "saved", "for good"]]));
+    until("the value to be swept", || world.redis().call::<u64>(("HLEN", world.key("state"))) == 1);
+    assert_eq!(world.ask(json!([["get", "brief"], ["get", "saved"]])), json!([null, "for good"]));
+}
+
+#[test]
+fn no_effect_commits_unless_the_attempt_is_done_and_all_of_them_can() {
+    let (world, _daemon) = World::with_probe(&format!("attempts = 1\n{}", GRANTS.replace("\"out\"", "\"out\", \"taken\"")));
+    world.ask(json!([["set", "text", "abc"], ["set", "top", i64::MAX.to_string()]]));
+    world.redis().run(("SET", world.key("stream:taken"), "x"));
+    world.add(task("foreign", json!(1)).id("theirs"));
+    for (last_step, reason) in [
+        (json!(["fail", "no"]), "no"),
+        (json!(["retry", "busy"]), "busy"),
+        (json!(["panic", "boom"]), "boom"),
+        (json!(["increment", "text", 1]), "not an integer"),
+        (json!(["increment", "top", 1]), "overflow"),
+        (json!(["publish", "taken", "x"]), "holds a string, not a stream"),
+        (json!(["cancel", "theirs"]), "not in allow_schedule"),
+        (json!(["schedule", "later", 1, 0, "theirs"]), "not in allow_schedule"),
+    ] {
+        let steps = json!([["increment", "count", 1], ["publish", "out", "x"], ["schedule", "later", 1], last_step]);
+        assert_has!(error(&world.run(probe(steps), State::Dead)), reason);
+    }
+    assert_eq!((world.ask(json!([["get", "count"]])), world.published("out").len()), (json!([null]), 0));
+    assert_eq!((world.stats().counts.scheduled, world.show("theirs").executor.as_str()), (1, "foreign"));
+}
+
+#[test]
+fn a_follow_up_replaces_cancels_and_may_take_its_own_tasks_id() {
+    let (world, _daemon) = World::with_probe(GRANTS);
+    world.add_all(["replaced", "cancelled"].map(|id| task("later", json!("old")).id(id)));
+    let steps = json!([["schedule", "later", "new", 60_000, "replaced", "g"], ["cancel", "cancelled"], ["cancel", "unknown"]]);
+    let parent = world.run(probe(steps).id("parent"), State::Done);
+    let replaced = world.show("replaced");
+    assert_eq!((replaced.param.get(), replaced.group.as_deref()), ("\"new\"", Some("g")));
+    assert_eq!(replaced.due_ms, parent.finished_ms.unwrap() + 60_001);
+    assert_eq!(error(&world.show("cancelled")), "cancelled by the task parent");
+
+    world.add(probe(json!([["schedule", "probe", [["value", "second"]], 0, "$id"]])).id("chain"));
+    assert_eq!(result(&world.wait_for("chain", State::Done)), json!(["second"]));
+}
+
+#[test]
+fn a_stream_is_trimmed_only_when_the_manifest_asks() {
+    let (world, _daemon) = World::with_probe(GRANTS);
+    world.plugin("capped", "probe", "allow_publish = [\"capped\"]\nstream_max_len = 100");
+    world.add_all((0..1000).flat_map(|_| [probe(json!([["publish", "out", "x"]])), task("capped", json!([["publish", "capped", "x"]]))]));
+    world.drain();
+    assert_eq!(world.published("out").len(), 1000);
+    assert!((100..300).contains(&world.published("capped").len()));
+}
+
+#[test]
+fn tasks_that_read_and_write_one_key_lose_no_update_and_no_attempt() {
+    let (world, _daemon) = World::with_probe("attempts = 1");
+    let _other = world.daemon(&[]);
+    world.add_all((0..400).map(|_| probe(json!([["read_and_add_one", "count", 2]]))));
+    assert_eq!(world.drain().done, 400);
+    assert_eq!(world.ask(json!([["get", "count"]])), json!(["400"]));
+}
+
+#[test]
+fn fifty_thousand_tasks_leave_exactly_their_effects_while_daemons_are_killed_and_frozen() {
+    const TASKS: usize = 50_000;
+    let world = World::default();
+    world.plugin("probe", "probe", GRANTS);
+    let start = || world.daemon(&["--lease", "1s", "--log-level", "warn"]);
+    let mut daemons = [(); 3].map(|()| start());
+    let steps = json!([["increment", "count", 1], ["publish", "out", "$id"], ["schedule", "later", 1], ["sleep", 30]]);
+    let mut random = rand::rngs::StdRng::seed_from_u64(4);
+    for round in 0..10 {
+        world.add_all((0..TASKS / 10).map(|_| probe(steps.clone())));
+        let daemon = &mut daemons[random.random_range(0..3)];
+        if round % 2 == 0 {
+            daemon.process.kill();
+            *daemon = start();
+        } else {
+            daemon.process.signal(Signal::STOP);
+            let_pass(&world, random.random_range(200..1800));
+            daemon.process.signal(Signal::CONT);
+        }
+    }
+    until("the drain", || world.stats().executors["probe"].counts.done == TASKS as u64);
+    let published = world.published("out");
+    assert_eq!((published.len(), published.iter().collect::<HashSet<_>>().len()), (TASKS, TASKS));
+    assert_eq!(world.stats().executors["later"].counts.scheduled, TASKS as u64);
+    assert_eq!(world.ask(json!([["get", "count"]])), json!([TASKS.to_string()]));
+    assert!(world.list(State::Done).iter().any(|task| task.lost_leases > 0), "no fault met a running task");
+}

@@ -1,0 +1,72 @@
+//! Outbound HTTP.
+
+use ondue_tests::tls::Authority;
+
+use crate::prelude::*;
+
+fn get(url: String) -> NewTask {
+    probe(json!([["http", "GET", url]]))
+}
+
+#[test]
+fn only_the_granted_origin_is_reached_and_a_denial_names_the_line_that_would_allow_it() {
+    let (allowed, other) = (Mock::default(), Mock::default());
+    let (world, _daemon) = World::with_probe(&format!("{}attempts = 1", allowed.grant()));
+    assert_eq!(world.ask(json!([["http", "PUT", allowed.url("/a?b=c"), "héllo"]])), json!([[200, "ok"]]));
+    let request = &allowed.requests()[0];
+    assert_eq!((request.method.as_str(), request.path.as_str(), request.text().as_str()), ("PUT", "/a", "héllo"));
+
+    assert_has!(error(&world.run(get(other.url("/")), State::Dead)), other.grant().trim());
+    assert_has!(error(&world.run(get(allowed.url("/").replace("127.0.0.1", "localhost")), State::Dead)), "http://localhost:");
+    assert_has!(error(&world.run(get(allowed.url("/").replace("//", "//user:pw@")), State::Dead)), "credentials");
+    let redirect = allowed.url(&format!("/status/302?location={}", other.url("/")));
+    assert_eq!(result(&world.run(get(redirect), State::Done))[0][0], 302);
+    assert_eq!(world.ask(json!([["connect", format!("127.0.0.1:{}", allowed.port)]])), json!([false]));
+    assert!(other.seen().connections.is_empty());
+}
+
+#[test]
+fn a_wildcard_never_reaches_loopback_not_even_on_a_connection_that_an_exact_grant_opened() {
+    let mock = Mock::default();
+    let (world, _daemon) = World::with_probe("allow_http = [\"http://*:*\"]\nattempts = 1");
+    let at = |host: &str| mock.url("/").replace("127.0.0.1", host);
+    world.plugin("trusted", "probe", &format!("allow_http = [\"{}\"]", at("localhost")));
+    world.run(task("trusted", json!([["http", "GET", at("localhost")]])), State::Done);
+    for host in ["localhost", "127.0.0.1", "127.1", "2130706433", "[::ffff:127.0.0.1]"] {
+        assert_has!(error(&world.run(get(at(host)), State::Dead)), "a wildcard reaches only public addresses");
+    }
+    assert_eq!((mock.requests().len(), mock.seen().connections.len()), (1, 1));
+}
+
+#[test]
+fn tasks_share_connections_and_bodies_are_bounded() {
+    let mock = Mock::default();
+    let (world, _daemon) = World::with_probe(&format!("{}attempts = 1", mock.grant()));
+    (0..30).for_each(|_| _ = world.run(get(mock.url("/")), State::Done));
+    assert!(mock.seen().connections.len() < 10);
+    world.ask(json!([["http", "POST", mock.url("/bytes/16000000"), "y".repeat(900_000)]]));
+    assert_eq!(mock.requests()[30].body.len(), 900_000);
+    assert_has!(error(&world.run(get(mock.url("/bytes/17000000")), State::Dead)), "body size exceeds limit");
+}
+
+#[test]
+fn https_trusts_the_systems_authorities_and_no_other() {
+    let (trusted, stranger) = (Authority::default(), Authority::default());
+    let [good, bad] = [&trusted, &stranger].map(|authority| format!("https://localhost:{}", authority.serve_https()));
+    let world = World::default();
+    world.plugin("probe", "probe", &format!("allow_http = [\"{good}\", \"{bad}\"]\nattempts = 1"));
+    let _daemon = world.daemon_from(world.command(&["run"]).env("SSL_CERT_FILE", trusted.path("ca.pem")).env_remove("SSL_CERT_DIR"));
+    assert_eq!(result(&world.run(get(good), State::Done)), json!([[200, "secure"]]));
+    assert_has!(error(&world.run(get(bad), State::Dead)), "invalid peer certificate");
+}
+
+#[test]
+fn a_thousand_waiting_tasks_overlap_without_a_thread_each() {
+    let mock = Mock::default();
+    let (world, daemon) = World::with_probe(&mock.grant());
+    world.add_all((0..1000).map(|_| probe(json!([at_gate(&mock), ["http", "GET", mock.url("/slow/1000")]]))));
+    mock.wait_for_open(1000);
+    assert!(daemon.process.count("task") < 20 + std::thread::available_parallelism().unwrap().get());
+    mock.open_gate();
+    assert_eq!((world.drain().done, mock.requests().len()), (1000, 2000));
+}

@@ -1,0 +1,106 @@
+//! Properties of the parsers that users' bytes reach.
+
+use ondue::Member;
+use ondue::task::request::{Defaults, TaskRequest};
+use ondue::task::time::{parse_duration, parse_time, parse_zone, rfc3339};
+use proptest::prelude::*;
+
+use crate::prelude::*;
+
+/// JSON text with odd spacing and numbers that a double would round.
+fn json_text() -> impl Strategy<Value = String> {
+    let string = any::<String>().prop_map(|text| json!(text).to_string());
+    let leaf = prop_oneof![string.clone(), "-?[1-9][0-9]{0,30}(\\.[0-9]{1,5}0)?([eE][+-]?[0-9]{1,3})?", "null|true", Just(r#""\ud83c\udf89\u0000""#.to_owned())];
+    leaf.prop_recursive(3, 20, 4, move |inner| {
+        let fields = prop::collection::vec((string.clone(), inner.clone()).prop_map(|(name, value)| format!("{name} :{value}")), 0..4);
+        prop_oneof![
+            prop::collection::vec(inner, 0..4).prop_map(|items| format!("[ {}]", items.join(",\n"))),
+            fields.prop_map(|fields| format!("{{{}\t}}", fields.join(" , "))),
+        ]
+    })
+}
+
+fn java_stream(text: &str, long: bool) -> Vec<u8> {
+    let text = cesu8::to_java_cesu8(text);
+    let length = (text.len() as u64).to_be_bytes();
+    [&b"\xAC\xED\x00\x05"[..], if long { b"\x7C" } else { b"\x74" }, if long { &length } else { &length[6..] }, &text].concat()
+}
+
+fn decode(bytes: Vec<u8>) -> Result<ondue::task::member::Message, ondue::Invalid> {
+    Member { bytes, score: 0.0 }.decode()
+}
+
+proptest! {
+    #![proptest_config(seeded(1500))]
+
+    #[test]
+    fn encoding_then_decoding_a_member_gives_the_same_param(param in json_text()) {
+        let message = format!(r#"{{"uniqueKey":"🎉\u0000","param":{param},"triggerExecutor":"e"}}"#);
+        let escaped: String = message.encode_utf16().map(|unit| format!("\\u{unit:04X}")).collect();
+        let encodings = [message.clone().into(), json!(message).to_string().into(), format!("\"{escaped}\"").into(), java_stream(&message, false), java_stream(&message, true)];
+        for bytes in encodings {
+            let decoded = decode(bytes).unwrap();
+            prop_assert_eq!((decoded.task.param.get(), &decoded.text), (param.as_str(), &message));
+        }
+    }
+
+    #[test]
+    fn any_damage_to_a_member_gives_a_valid_task_or_a_reason(
+        param in json_text(),
+        java in any::<bool>(),
+        damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+        cut in any::<prop::sample::Index>(),
+        noise in any::<Vec<u8>>(),
+    ) {
+        let message = format!(r#"{{"triggerExecutor":"e","expires":"1h","taskId":1,"param":{param}}}"#);
+        let mut bytes = if java { java_stream(&message, false) } else { message.into_bytes() };
+        damage.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
+        for bytes in [bytes[..cut.index(bytes.len())].to_vec(), bytes, [b"\xAC\xED\x00\x05\x7C", &noise[..]].concat(), noise] {
+            match decode(bytes) {
+                Ok(message) => prop_assert!(message.task.check().is_ok()),
+                Err(reason) => prop_assert!((1..2000).contains(&reason.0.len())),
+            }
+        }
+    }
+
+    #[test]
+    fn a_time_that_ondue_prints_reads_back_the_same(ms in 0..7_000_000_000_000_u64, zone in "UTC|Asia/Kathmandu|America/St_Johns|Australia/Lord_Howe") {
+        prop_assert_eq!(parse_time(&rfc3339(ms, &parse_zone(&zone).unwrap()), None), Ok(ms));
+    }
+
+    #[test]
+    fn any_text_for_a_time_gives_a_valid_task_or_a_reason(text in "[-+0-9:. TZPdhmsyew]{0,24}|\\PC{0,12}|[0-9]{1,25}[a-z]{1,2}") {
+        let defaults = Defaults { zone: parse_zone("Europe/Berlin").ok(), ..Defaults::default() };
+        for field in ["in", "at", "expires"] {
+            match TaskRequest::parse(&json!({ "executor": "e", field: text }).to_string()).unwrap().into_task(&defaults) {
+                Ok(task) => prop_assert!(task.check().is_ok()),
+                Err(reason) => prop_assert!(reason.0.contains(field) || reason.0.contains("time"), "{}", reason),
+            }
+        }
+    }
+
+    #[test]
+    fn a_duration_is_the_sum_of_its_parts(days in 0..400_u64, minutes in 0..500_u64, millis in 0..5000_u64) {
+        let expected = ms(days * 86_400_000 + minutes * 60_000 + millis);
+        prop_assert_eq!(parse_duration(&format!("{days} days {minutes}m{millis}ms")), Ok(expected));
+    }
+
+    /// The oracle walks the wall clock minute by minute through both changes of 2027.
+    #[test]
+    fn a_daily_cron_fires_when_the_clock_first_reaches_its_time(
+        hour in 0..5_i8, minute in 0..60_i8, zone in "Europe/Berlin|America/New_York|Australia/Lord_Howe|America/Santiago", change in 0..2_usize,
+    ) {
+        let timetable = ondue::Cron::new("c", format!("{minute} {hour} * * *"), task("e", json!(0))).zone(&zone).timetable().unwrap();
+        let zone = &timetable.zone;
+        let start = zone.following("2027-01-01T00:00:00Z".parse().unwrap()).nth(change).unwrap().timestamp().as_millisecond() as u64 - 43_200_000;
+        let wall = |ms: u64| zone.to_datetime(jiff::Timestamp::from_millisecond(ms as i64).unwrap());
+        let mut wanted = wall(start).date().tomorrow().unwrap().at(hour, minute, 0, 0);
+        let mut fired = start;
+        for _ in 0..2 {
+            let expected = (fired..).step_by(60_000).find(|ms| wall(*ms) >= wanted).unwrap();
+            fired = timetable.after(fired).unwrap();
+            prop_assert_eq!(fired, expected);
+            wanted = wanted.tomorrow().unwrap();
+        }
+    }
+}
