@@ -1,8 +1,10 @@
 //! Adding tasks.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
-use super::script::{Call, Due, script};
+use super::script::{Due, script};
 use super::{BATCH_BYTES, BATCH_TASKS, Queue, Result, record};
 use crate::task::{Key, NewTask, State};
 
@@ -34,41 +36,31 @@ pub struct Added {
 pub(super) struct Prepared<'a> {
     pub task: &'a NewTask,
     pub id: String,
-    head: Vec<u8>,
-}
-
-#[derive(Serialize)]
-pub(super) struct Draft {
-    head: usize,
-    payload: usize,
-    #[serde(flatten)]
-    due: Due,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    replace: bool,
+    /// With the `param`, unless that is large enough to be the blob.
+    pub head: Vec<u8>,
+    pub blob: &'a [u8],
 }
 
 impl<'a> Prepared<'a> {
     pub fn new(task: &'a NewTask) -> Self {
-        let key = Key::next();
+        let (key, param) = (Key::next(), task.param.get().as_bytes());
         let id = task.id.clone().unwrap_or_else(|| key.to_string());
-        Self { task, id, head: record::head(task, key, task.param.get().len(), None) }
-    }
-
-    pub fn draft<'call>(&'call self, call: &mut Call<'call>) -> Draft {
-        call.executor(&self.task.executor);
-        Draft {
-            head: call.bytes(&self.head),
-            payload: call.bytes(self.task.param.get().as_bytes()),
-            due: self.task.when.into(),
-            replace: self.task.replace,
-        }
+        let (inline, blob) = param.split_at(if param.len() > record::INLINE_BYTES { 0 } else { param.len() });
+        let mut head = record::head(task, key, param.len(), None);
+        head.extend(inline);
+        Self { task, id, head, blob }
     }
 }
 
+/// In columns, since Lua takes longer to build a table for each task than to store it. Indexes count from 1.
 #[derive(Serialize)]
 struct Request<'a> {
     ids: Vec<&'a str>,
-    tasks: Vec<Draft>,
+    times: Vec<i64>,
+    chosen: Vec<usize>,
+    replace: Vec<usize>,
+    heads: usize,
+    blobs: BTreeMap<usize, usize>,
 }
 
 impl Queue {
@@ -106,21 +98,31 @@ impl Queue {
     async fn add_batch(&self, batch: Vec<Prepared<'_>>, receipts: Key) -> Result<Vec<Added>> {
         let mut call =
             script!(Grow, "add", ["record", "waiting", "life"]).with_receipt_at(receipts, Key::random()).durable();
-        let request = Request {
-            ids: batch.iter().map(|task| task.id.as_str()).collect(),
-            tasks: batch.iter().map(|task| task.draft(&mut call)).collect(),
+        batch.iter().for_each(|new| call.executor(&new.task.executor));
+        let indexes = |has: fn(&Prepared) -> bool| (1..).zip(&batch).filter(move |(_, new)| has(new));
+        let time = |new: &Prepared| match Due::from(new.task.when) {
+            Due::At(ms) => ms as i64,
+            Due::Delay(ms) => -1 - ms as i64,
         };
-        let (outcomes, due_times): (Vec<String>, Vec<u64>) = call.send(self, &request).await?;
-        let answers = batch.into_iter().zip(outcomes).zip(due_times).map(|((task, outcome), due_ms)| {
-            let outcome = match outcome.as_str() {
-                "created" => Addition::Created,
+        let request = Request {
+            ids: batch.iter().map(|new| new.id.as_str()).collect(),
+            times: batch.iter().map(time).collect(),
+            chosen: indexes(|new| new.task.id.is_some()).map(|(index, _)| index).collect(),
+            replace: indexes(|new| new.task.replace).map(|(index, _)| index).collect(),
+            heads: call.all_bytes(batch.iter().map(|new| new.head.as_slice())),
+            blobs: indexes(|new| !new.blob.is_empty()).map(|(index, new)| (index, call.bytes(new.blob))).collect(),
+        };
+        let (due_times, others): (Vec<u64>, Vec<(usize, String)>) = call.send(self, &request).await?;
+        let created = |(new, due_ms): (Prepared, u64)| Added { id: new.id, outcome: Addition::Created, due_ms };
+        let mut answers: Vec<Added> = batch.into_iter().zip(due_times).map(created).collect();
+        for (index, outcome) in others {
+            answers[index - 1].outcome = match outcome.as_str() {
                 "replaced" => Addition::Replaced,
                 "deferred" => Addition::Deferred,
                 state => Addition::Exists(state.parse()?),
             };
-            Ok(Added { id: task.id, outcome, due_ms })
-        });
-        answers.collect()
+        }
+        Ok(answers)
     }
 }
 

@@ -40,8 +40,8 @@ impl Keys {
         [&self.prefix, "due:", executor].concat()
     }
 
-    pub fn turns(&self, executor: &str) -> String {
-        [&self.prefix, "turns:", executor].concat()
+    pub fn groups(&self, executor: &str) -> String {
+        [&self.prefix, "groups:", executor].concat()
     }
 }
 

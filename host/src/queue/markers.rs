@@ -1,16 +1,17 @@
 //! Lilishop's markers: a key that a producer sets with a task and deletes to cancel it.
 
+use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::{Queue, Result, keys};
 use crate::task::member::{Marker, Member};
-use crate::task::time::millis;
 use crate::task::{Key, Task};
 
 const TAG: &str = "{rocketmq_trigger}";
-/// How long a twin or a hash collision can be told from a cancel.
-const RECEIPT_LIFE: Duration = Duration::from_secs(3600);
+/// Receipts are filed by the hour, and this hour's and the last one's are read. For that long, a twin or a hash
+/// collision can be told from a cancel.
+const HOUR_MS: u64 = 3_600_000;
 
 static CHECK: LazyLock<redis::Script> = LazyLock::new(|| redis::Script::new(include_str!("lua/check_markers.lua")));
 
@@ -66,24 +67,22 @@ impl Markers {
     }
 
     /// Safe to ask again: a task that has taken its marker may run until it is released.
-    pub async fn check(&self, tasks: &[(Key, &Marker)]) -> Result<Vec<Verdict>> {
+    pub async fn check(&self, tasks: &[(Key, &Marker)], now_ms: u64) -> Result<Vec<Verdict>> {
+        let receipts = |hours_ago| format!("{TAG}:ondue:receipts:{}", (now_ms / HOUR_MS).saturating_sub(hours_ago));
         let mut call = CHECK.key(&self.passes);
-        call.arg(if self.mode == Mode::Keep { "keep" } else { "consume" }).arg(millis(RECEIPT_LIFE));
+        call.key(receipts(0)).key(receipts(1)).arg(if self.mode == Mode::Keep { "keep" } else { "consume" }).arg(2 * HOUR_MS);
         for (key, marker) in tasks {
-            call.key(self.key(marker))
-                .key(format!("{TAG}:ondue:receipt_{}", marker.hash()))
-                .arg(key.to_string())
-                .arg(&marker.subject);
+            call.key(self.key(marker)).arg(key.to_string() + &marker.subject);
         }
         let call = &call;
         let send = |mut connection| async move { call.invoke_async(&mut connection).await };
-        let answers: Vec<String> = self.server.link.run(self.server.patience, send).await?;
-        let verdicts = answers.iter().zip(tasks).map(|(answer, (key, marker))| {
-            match answer.split_at_checked(key.to_string().len()) {
-                Some((winner, subject)) if subject == marker.subject => Verdict::Twin(winner.to_owned()),
-                Some((_, subject)) => Verdict::Collision(subject.to_owned()),
-                None if answer == "run" => Verdict::Run,
-                None => Verdict::Missing,
+        let refusals: HashMap<usize, String> = self.server.link.run(self.server.patience, send).await?;
+        let verdicts = tasks.iter().zip(1..).map(|((_, marker), index)| {
+            match refusals.get(&index).map(|receipt| receipt.split_at_checked(Key::TEXT_BYTES)) {
+                None => Verdict::Run,
+                Some(None) => Verdict::Missing,
+                Some(Some((winner, subject))) if subject == marker.subject => Verdict::Twin(winner.to_owned()),
+                Some(Some((_, subject))) => Verdict::Collision(subject.to_owned()),
             }
         });
         Ok(verdicts.collect())

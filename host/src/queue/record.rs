@@ -9,7 +9,7 @@ use crate::task::time::millis;
 use crate::task::{Failure, Invalid, Key, NewTask, State, Task};
 
 /// A larger payload is stored apart, so that a batch of specs can be read without knowing their sizes.
-const INLINE_BYTES: usize = super::BATCH_BYTES / super::BATCH_TASKS;
+pub(super) const INLINE_BYTES: usize = super::BATCH_BYTES / super::BATCH_TASKS;
 
 const HAS_OPTIONS: u8 = 1;
 const IS_MEMBER: u8 = 2;
@@ -22,7 +22,7 @@ pub(super) fn head(task: &NewTask, key: Key, payload_bytes: usize, score: Option
     let has_options = task.group.is_some() || task.expires.is_some() || blob_bytes > 0;
     let flag = |set: bool, flag: u8| if set { flag } else { 0 };
 
-    let mut head = Vec::with_capacity(64);
+    let mut head = Vec::with_capacity(64 + payload_bytes - blob_bytes);
     head.put_u8(
         flag(has_options, HAS_OPTIONS)
             | flag(score.is_some(), IS_MEMBER)

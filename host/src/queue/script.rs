@@ -33,7 +33,6 @@ const QUEUE_KEYS: &[&str] = &[
     "counts",
     "heads",
     "lines",
-    "holders",
     "expiries",
     "leases",
     "claims",
@@ -149,6 +148,13 @@ impl<'a> Call<'a> {
         self.bytes.len() + 2
     }
 
+    /// The same for a run of values. Returns the index of the first.
+    pub fn all_bytes(&mut self, each: impl IntoIterator<Item = &'a [u8]>) -> usize {
+        let first = self.bytes.len() + 3;
+        self.bytes.extend(each);
+        first
+    }
+
     /// Makes a resend get the first answer.
     pub fn with_receipt(self) -> Self {
         let request = Key::random();
@@ -235,7 +241,7 @@ impl<'a> Call<'a> {
         };
         let receipt = keys.of(&self.receipt.map_or("nothing".into(), |(place, _)| format!("receipt:{place}")));
         let named = QUEUE_KEYS.iter().chain(self.script.keys).copied().chain(self.keys.iter().map(String::as_str));
-        let executors = self.executors.iter().flat_map(|executor| [keys.due(executor), keys.turns(executor)]);
+        let executors = self.executors.iter().flat_map(|executor| [keys.due(executor), keys.groups(executor)]);
         let others: Vec<String> = named.map(|name| keys.of(name)).chain(executors).collect();
 
         let size = request.len() + self.bytes.iter().map(|bytes| bytes.len()).sum::<usize>() + 1024;

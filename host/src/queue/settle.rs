@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::add::{Draft, Prepared};
-use super::script::{Call, script};
+use super::add::Prepared;
+use super::script::{Call, Due, script};
 use super::upkeep::Keep;
 use super::{Queue, Result};
 use crate::task::effects::{Effects, FollowUp, Write};
@@ -27,6 +27,8 @@ pub struct Ending {
     /// The guest started, so the task can no longer expire and its marker has been checked.
     pub ran: bool,
     pub conflict: bool,
+    /// The task's group, which spares Redis reading its spec.
+    pub group: Option<String>,
     pub result: Option<String>,
     pub error: Option<String>,
     pub logs: Vec<String>,
@@ -76,12 +78,14 @@ struct Request<'a> {
     claims: Vec<ClaimRequest<'a>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Default)]
 struct ClaimRequest<'a> {
     executor: &'a str,
     token: &'a str,
     last: bool,
     done: Vec<&'a str>,
+    groups: Vec<&'a str>,
+    results: Vec<usize>,
     ids: Vec<&'a str>,
     endings: Vec<EndingRequest<'a>>,
 }
@@ -118,8 +122,17 @@ struct EffectsRequest<'a> {
 #[derive(Serialize)]
 struct FollowUpRequest<'a> {
     id: &'a str,
+    chosen: bool,
     #[serde(flatten)]
     draft: Option<Draft>,
+}
+
+#[derive(Serialize)]
+struct Draft {
+    head: usize,
+    payload: usize,
+    #[serde(flatten)]
+    due: Due,
 }
 
 impl Ending {
@@ -157,10 +170,12 @@ impl Queue {
         for &Settlement { executor, token, last, ref endings } in settlements {
             call.executor(executor);
             let mut claim =
-                ClaimRequest { executor, token, last, done: Vec::new(), ids: Vec::new(), endings: Vec::new() };
+                ClaimRequest { executor, token, last, ..ClaimRequest::default() };
             for &(id, ending) in endings {
-                if ending.state == State::Done && ending.result.is_none() && ending.commit.is_none() {
+                if ending.state == State::Done && ending.commit.is_none() {
                     claim.done.push(id);
+                    claim.groups.push(ending.group.as_deref().unwrap_or_default());
+                    claim.results.push(ending.result.as_ref().map_or(0, |result| call.bytes(result.as_bytes())));
                     continue;
                 }
                 claim.ids.push(id);
@@ -175,6 +190,12 @@ impl Queue {
                     logs: &ending.logs,
                     effects: ending.commit.as_ref().map(|commit| effects_request(commit, &mut scheduled, &mut call)),
                 });
+            }
+            if claim.groups.iter().all(|group| group.is_empty()) {
+                claim.groups.clear();
+            }
+            if claim.results.iter().all(|result| *result == 0) {
+                claim.results.clear();
             }
             claims.push(claim);
         }
@@ -220,9 +241,10 @@ fn effects_request<'a>(
     let follow_ups = effects.follow_ups.iter().map(|follow_up| match follow_up {
         FollowUp::Schedule(_) => {
             let task = scheduled.next().expect("one was prepared for each");
-            FollowUpRequest { id: &task.id, draft: Some(task.draft(call)) }
+            let draft = Draft { head: call.bytes(&task.head), payload: call.bytes(task.blob), due: task.task.when.into() };
+            FollowUpRequest { id: &task.id, chosen: task.task.id.is_some(), draft: Some(draft) }
         }
-        FollowUp::Cancel(id) => FollowUpRequest { id, draft: None },
+        FollowUp::Cancel(id) => FollowUpRequest { id, chosen: true, draft: None },
     });
     let follow_ups = follow_ups.collect();
     commit.allow_schedule.iter().for_each(|executor| call.executor(executor));

@@ -96,12 +96,11 @@ let (count, field) = (count as u64, String::from_utf8_lossy(&field));
         let mut read = redis::pipe();
         for (executor, _) in &waiting {
             let due = self.keys.due(executor);
-            read.zcard(&due).zrange_withscores(&due, 0, 0).zrange_withscores(self.keys.turns(executor), 0, 0);
+            read.zcard(&due).zrange_withscores(&due, 0, 0);
         }
-        type Head = Vec<(Vec<u8>, f64)>;
-        let indexes: Vec<(u64, Head, Head)> = self.query(&read).await?;
-        for ((executor, stats), (outside_lines, due, turn)) in waiting.iter_mut().zip(indexes) {
-            stats.next_due_ms = due.iter().chain(&turn).map(|(_, due)| *due as u64).min();
+        let indexes: Vec<(u64, Vec<(String, f64)>)> = self.query(&read).await?;
+        for ((executor, stats), (outside_lines, head)) in waiting.iter_mut().zip(indexes) {
+            stats.next_due_ms = head.first().map(|(_, due)| *due as u64);
             let plugin = serving.get(executor.as_str()).copied();
             let hold = executor_hold(plugin, stats.paused, stats.counts.running);
             if stats.next_due_ms.is_some_and(|due| due <= now_ms) {
@@ -146,11 +145,11 @@ let (count, field) = (count as u64, String::from_utf8_lossy(&field));
                 end,
             );
             for executor in executors {
-                read.zcount(self.keys.due(executor), "-inf", end).zcount(self.keys.turns(executor), "-inf", end);
+                read.zcount(self.keys.due(executor), "-inf", end);
             }
         }
         let counts: Vec<u64> = self.query(&read).await?;
-        let totals = counts.chunks(2 + 2 * executors.len()).map(|counts| counts.iter().sum::<u64>());
+        let totals = counts.chunks(2 + executors.len()).map(|counts| counts.iter().sum::<u64>());
         Ok(totals.scan(0, |before, total| Some(total.saturating_sub(std::mem::replace(before, total)))).collect())
     }
 }

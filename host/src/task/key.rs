@@ -16,6 +16,8 @@ static BASE32: LazyLock<data_encoding::Encoding> = LazyLock::new(|| {
 pub struct Key(pub [u8; 16]);
 
 impl Key {
+    pub const TEXT_BYTES: usize = 26;
+
     /// 48 bits of time and 80 random ones. One process's keys always rise, which orders tasks that are due together.
     pub fn next() -> Self {
         static LAST: Mutex<u128> = Mutex::new(0);
@@ -33,7 +35,7 @@ impl Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(BASE32.encode_mut_str(&self.0, &mut [0; 26]))
+        f.write_str(BASE32.encode_mut_str(&self.0, &mut [0; Self::TEXT_BYTES]))
     }
 }
 

@@ -54,7 +54,7 @@ impl Lease {
             history,
             ending,
             pass: None,
-            grouped: false,
+            
             more_coming: false,
         });
     }

@@ -24,7 +24,7 @@ impl Worker {
     async fn check_markers(self: Arc<Self>, jobs: Vec<Job>, runner: Arc<Runner>) {
         let tasks: Vec<_> =
             jobs.iter().filter_map(|job| Some((job.attempt.key, job.attempt.marker.as_ref()?))).collect();
-        let verdicts = self.markers.check(&tasks).await;
+        let verdicts = self.markers.check(&tasks, self.clock.now_ms()).await;
         if let Err(error) = &verdicts {
             tracing::warn!(queue = &*self.name, "cannot check markers, so their tasks wait: {error}");
         }

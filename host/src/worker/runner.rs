@@ -205,7 +205,7 @@ impl Runner {
         }
         let history = policy::History { attempt: attempt.number, conflicts: attempt.conflicts };
         let pass = attempt.marker.as_ref().map(|_| attempt.key);
-        let grouped = attempt.group.is_some();
+        let group = attempt.group.clone();
         let now_us = worker.clock.us_at(began);
         let lateness = Duration::from_micros(now_us.saturating_sub(attempt.due_ms * 1000));
         let span = trace::begin(&mut attempt);
@@ -223,8 +223,8 @@ impl Runner {
             Box::new(Commit { effects: report.effects, allow_schedule, stream_max_len: plugin.stream_max_len })
         });
         let logs = if ending.error.is_some() { report.logs } else { Vec::new() };
-        let ending = Ending { commit, logs, ..ending };
+        let ending = Ending { commit, logs, group, ..ending };
         let more_coming = self.waiting.load(Relaxed) >= 32;
-        _ = worker.ended.send(Ended { lease: lease.clone(), index, history, ending, pass, grouped, more_coming });
+        _ = worker.ended.send(Ended { lease: lease.clone(), index, history, ending, pass, more_coming });
     }
 }

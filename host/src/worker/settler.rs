@@ -20,7 +20,6 @@ pub struct Ended {
     pub ending: Ending,
     /// The key under which the task holds a pass for its marker.
     pub pass: Option<Key>,
-    pub grouped: bool,
     /// Many more of its executor's tasks are about to run.
     pub more_coming: bool,
 }
@@ -96,7 +95,7 @@ impl Worker {
                 }
             }
             // Redis never announces room under a limit, and a group's next task only after a delay.
-            let made_way = ended.grouped
+            let made_way = ended.ending.group.is_some()
                 || ended.ending.conflict
                 || ended.history.conflicts > 0
                 || plugin.limits.concurrency.is_some();

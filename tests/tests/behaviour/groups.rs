@@ -26,7 +26,7 @@ fn several_daemons_keep_each_groups_order_and_leave_nothing_behind() {
     for group in 0..20 {
         assert!(ran.iter().filter(|id| id.starts_with(&format!("{group}:"))).is_sorted());
     }
-    assert!(!world.redis().call::<bool>(("EXISTS", ["lines", "holders", "turns:probe", "rates"].map(|key| world.key(key)).as_slice())));
+    assert!(!world.redis().call::<bool>(("EXISTS", ["lines", "groups:probe", "rates"].map(|key| world.key(key)).as_slice())));
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_task_that_is_not_due_holds_nothing_and_a_dead_one_lets_go() {
     assert_eq!(result(&world.wait_for("follow-up", State::Done))[0]["group"], "promo");
     assert_eq!(world.published("ran"), ["now"]);
     world.ondue(&["cancel", "tomorrow"]).exits(0);
-    assert!(!world.redis().call::<bool>(("EXISTS", world.key("lines"), world.key("turns:probe"))));
+    assert!(!world.redis().call::<bool>(("EXISTS", world.key("lines"), world.key("groups:probe"))));
 }
 
 #[test]

@@ -28,8 +28,8 @@ fn a_member_stays_in_the_set_until_it_is_due_so_zrem_cancels_and_zadd_moves() {
 fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
     let world = World::default();
     world.zadd(5, member("a"));
-    let read = block_on(world.queue.due_members()).unwrap().members;
-    let members: Vec<_> = read.into_iter().map(|member| (member.clone(), member.decode().map(|it| it.task))).collect();
+    let read = block_on(world.queue.due_members(now_ms(), 9)).unwrap().members;
+    let members: Vec<_> = read.into_iter().map(ondue::queue::intake::DueMember::decoded).collect();
     world.zadd(now_ms() + 60_000, member("a"));
     assert_eq!(block_on(world.queue.take_members(&members)).unwrap(), 0);
     world.zadd(5, member("a"));

@@ -135,10 +135,10 @@ fn a_task_that_took_its_marker_may_run_again_after_its_receipt_has_gone() {
     let (world, (member, marker)) = (shop(), message("probe", "k", 1, json!([])));
     let subject = Member { bytes: member.into(), score: 0.0 }.decode().unwrap().marker.unwrap();
     let (markers, winner, twin) = (Markers::new(&world.queue, Mode::Consume), ondue::task::Key::next(), ondue::task::Key::next());
-    let check = || block_on(markers.check(&[(winner, &subject), (twin, &subject)])).unwrap();
+    let check = || block_on(markers.check(&[(winner, &subject), (twin, &subject)], 3_600_000)).unwrap();
     world.redis_for(&marker).run(("SET", &marker, 1));
     assert_eq!(check(), [Verdict::Run, Verdict::Twin(winner.to_string())]);
-    let receipt = marker.replace("}_", "}:ondue:receipt_");
+    let receipt = "{rocketmq_trigger}:ondue:receipts:1".to_owned();
     assert!(world.redis_for(&receipt).call::<i64>(("TTL", &receipt)) > 0);
     world.redis_for(&receipt).run(("DEL", &receipt));
     assert_eq!(check(), [Verdict::Run, Verdict::Missing]);

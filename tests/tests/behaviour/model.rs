@@ -178,7 +178,8 @@ impl Model<'_> {
     fn settle(&mut self, attempt: usize, state: State, later: bool) {
         let (id, executor, token) = self.attempts.remove(attempt);
         let delay = Some(24 * 365 * 90 * HOUR).filter(|_| later);
-        let ending = Ending { state, delay, ran: true, error: (state != State::Done).then(|| "no".into()), ..Ending::default() };
+        let group = self.tasks.get(&id).and_then(|task| task.group).map(|group| group.to_string());
+        let ending = Ending { state, delay, group, ran: true, error: (state != State::Done).then(|| "no".into()), ..Ending::default() };
         let (name, last) = (id.to_string(), self.attempts.iter().all(|(_, _, other)| *other != token));
         let settlement = Settlement { executor: EXECUTORS[executor], token: &token, last, endings: vec![(&name, &ending)] };
         let rejections = block_on(self.queue.settle(Key::random(), &[settlement], Keep::default())).unwrap();

@@ -1,26 +1,32 @@
 -- Decides which Lilishop tasks may run. It stands alone, in the markers' own slot.
--- KEYS:  the passes; then for each task its marker and the marker's receipt
--- ARGV:  'consume' or 'keep'; a receipt's life in ms; then for each task its key and its subject
--- reply: for each task 'run', 'missing', or the receipt of the task that took the marker: its key, then its subject
+-- KEYS:  the passes, this hour's receipts, the last hour's, then each task's marker
+-- ARGV:  'consume' or 'keep', the receipts' life in ms, then each task's receipt: its key of 26 bytes and its subject
+-- reply: for each task that may not run, its index and the receipt of the task that took its marker, or ''
 --
 -- A task that takes its marker gets a pass, which lets it run after a crash however long, until its first attempt
 -- is recorded. The receipt only explains to other tasks where the marker went.
 
-local passes, consume, life = KEYS[1], ARGV[1] == 'consume', ARGV[2]
-local verdicts, new_passes = {}, {}
+local passes, receipts, older_receipts, consume = KEYS[1], KEYS[2], KEYS[3], ARGV[1] == 'consume'
+local refusals, taken, markers, new_passes, new_receipts = {}, {}, {}, {}, {}
 
-for i = 1, (#KEYS - 1) / 2 do
-  local marker, receipt, task, subject = KEYS[2 * i], KEYS[2 * i + 1], ARGV[2 * i + 1], ARGV[2 * i + 2]
-  verdicts[i] = 'run'
-  -- The first write is a DEL, which lets the script through at maxmemory.
-  if consume and redis.call('DEL', marker) == 1 then
-    redis.call('SET', receipt, task .. subject, 'PX', life)
-    new_passes[#new_passes + 1], new_passes[#new_passes + 2] = task, ''
-  elseif redis.call('EXISTS', marker) == 0 and redis.call('HEXISTS', passes, task) == 0 then
-    verdicts[i] = redis.call('GET', receipt) or 'missing'
+for i, exists in ipairs(redis.call('MGET', unpack(KEYS, 4))) do
+  local marker, receipt = KEYS[i + 3], ARGV[i + 2]
+  local task = string.sub(receipt, 1, 26)
+  if exists and consume and not taken[marker] then
+    local n = #new_passes
+    taken[marker], markers[#markers + 1] = receipt, marker
+    new_passes[n + 1], new_passes[n + 2], new_receipts[n + 1], new_receipts[n + 2] = task, '', marker, receipt
+  elseif (consume or not exists) and redis.call('HEXISTS', passes, task) == 0 then
+    local winner = taken[marker] or redis.call('HGET', receipts, marker) or redis.call('HGET', older_receipts, marker)
+    refusals[#refusals + 1], refusals[#refusals + 2] = i, winner or ''
   end
 end
-if new_passes[1] then
+
+if markers[1] then
+  -- The first write is a DEL, which lets the script through at maxmemory.
+  redis.call('DEL', unpack(markers))
   redis.call('HSET', passes, unpack(new_passes))
+  redis.call('HSET', receipts, unpack(new_receipts))
+  redis.call('PEXPIRE', receipts, ARGV[2])
 end
-return verdicts
+return refusals

@@ -1,12 +1,13 @@
 -- Claims due tasks for some executors, within their limits. Each executor's tasks share one token and lease.
 -- request: lease_ms; wants, each {executor, token, most, digest, at_most_once, concurrency, rate,
 --          group_concurrency, group_rate}, where a rate is {gap_ms, slack_ms}
--- reply:   for each want {ids, specs, details, next, held back}. All but plain first attempts have a detail,
+-- reply:   for each want {ids, specs, details, next, held back}. All but simple first attempts have a detail,
 --          {index, status, blob}. `next` is when to ask again, or -1.
 
 local LANE_WIDTH = { [SUSPECTS] = 4, [CONFLICTS] = 1 }
 -- A group that its rate holds is looked at again this soon, in case the manifest has changed.
 local LONGEST_GROUP_WAIT_MS = 60000
+local MOST_ROUNDS = 32
 local tasks_left, bytes_left = envelope.batch_tasks, envelope.batch_bytes
 
 -- `rates` has the time from which the next start is allowed. A claim that comes late may catch up by the slack.
@@ -31,159 +32,125 @@ end
 local function hand_over(got, id, spec, status, has_blob)
   local n = #got.ids + 1
   got.ids[n], got.specs[n] = id, spec
-  bytes_left = bytes_left - #spec
-  if status then
-    local blob = has_blob and call('HGET', key.blobs, id) or ''
-    got.details[#got.details + 1] = { n - 1, status, blob }
-    bytes_left = bytes_left - #status - #blob
-  end
+  got.details[#got.details + 1] = { n - 1, status, has_blob and call('HGET', key.blobs, id) or '' }
 end
 
-local function mark_running(t, want)
-  t.state, t.token, t.digest = RUNNING, want.token, ARGV[want.digest]
+local function mark_running(t, want, holds, size)
+  t.state, t.token, t.digest, t.holds, t.size = RUNNING, want.token, ARGV[want.digest], holds, size
   t.attempts, t.started = t.attempts + 1, now
-  return t
+  return pack_status(t)
 end
 
--- For a task that is already out of its line or `due` set. Returns whether it started.
-local function start(t, want, got)
-  t.executor = want.executor
-  stop_waiting(t)
-  if expiry_of(t) and expiry_of(t) < now then
-    give_up(t, DEAD, EXPIRED)
+-- Counts a start against its group's rate, or puts the task off.
+local function group_rate_allows(want, group, id)
+  local name = line_name(want.executor, group)
+  local allowed, from = allowance(name, want.group_rate)
+  local next_start = spend(name, want.group_rate, from, math.min(allowed, 1))
+  if allowed == 0 then
+    make_due(want.executor, id, math.min(next_start, now + LONGEST_GROUP_WAIT_MS))
+  end
+  return allowed > 0
+end
+
+-- Makes the front of a line one of its holders, or puts it back.
+local function line_admits(want, got, name, id)
+  local line, width = get_line(want.executor, name), LANE_WIDTH[name] or want.group_concurrency
+  if line.holders >= width then
+    -- The manifest has lowered the limit.
+    stand_behind(want.executor, name, line, line.front)
+    line.front, line.open = '', false
+    return false
+  elseif want.group_rate and not LANE_WIDTH[name] and not group_rate_allows(want, name, id) then
     return false
   end
-  t.holds, t.size = t.group ~= '', 0
-  local status = pack_status(mark_running(t, want))
-  write('HSET', key.status, t.id, status)
-  hand_over(got, t.id, t.spec, status, t.blob > 0)
+  line.front, line.holders, line.open = '', line.holders + 1, line.holders + 1 < width
+  if line.open and line.behind > 0 then
+    advance(want.executor, name, line)
+    got.has_more = true
+  end
   return true
 end
 
-local function take_from_line(want, got, line, holders, most)
-  local name, turns = line_name(want.executor, line), key['turns:' .. want.executor]
-  local room = (LANE_WIDTH[line] or want.group_concurrency) - holders
-  local rate, from, allowed = not LANE_WIDTH[line] and want.group_rate, now, room
-  if rate then
-    allowed, from = allowance(name, rate)
-  end
-  most = math.min(most, room, allowed)
-
-  local started, next_due = 0, nil
-  for i, place in ipairs(room > 0 and front_of_line(name, most < room and most + 1 or most) or {}) do
-    local due, id = read_place(name, place)
-    if i > most or due > now or bytes_left <= 0 then
-      next_due = due
-      break
+-- For any task but a simple one on its first attempt.
+local function start(t, want, got)
+  t.executor = want.executor
+  local line = line_of(t)
+  if expiry_of(t) and expiry_of(t) < now then
+    if line then
+      vacate_front(t.executor, line)
     end
-    got.places[#got.places + 1] = place
-    local t = load(id)
-    if t and start(t, want, got) then
-      started = started + 1
-    else
-      next_due = now
-    end
+    stop_waiting(t)
+    return give_up(t, DEAD, EXPIRED)
+  elseif line and not line_admits(want, got, line, t.id) then
+    return
+  elseif not line and t.holds and want.group_rate and not group_rate_allows(want, t.group, t.id) then
+    return
   end
-
-  local not_before = rate and math.min(spend(name, rate, from, started), now + LONGEST_GROUP_WAIT_MS) or now
-  if started > 0 then
-    write('HSET', key.holders, name, decimal(holders + started))
-  end
-  if next_due and started < room then
-    write('ZADD', turns, decimal(math.max(next_due, not_before, now)), line)
-  else
-    write('ZREM', turns, line)
-  end
+  stop_waiting(t)
+  local status = mark_running(t, want, t.group ~= '', 0)
+  write('HSET', key.status, t.id, status)
+  hand_over(got, t.id, t.spec, status, t.blob > 0)
 end
 
-local function take_from_lines(want, got, lines, room)
-  local names = {}
-  for i, line in ipairs(lines) do
-    names[i] = line_name(want.executor, line)
-  end
-  local holders = values(key.holders, names)
-  for i, line in ipairs(lines) do
-    if #got.ids >= room or bytes_left <= 0 then
-      break
-    end
-    local share = math.ceil((room - #got.ids) / (#lines - i + 1))
-    take_from_line(want, got, line, tonumber(holders[i]) or 0, share)
-  end
-  if got.places[1] then
-    call('ZREM', key.lines, unpack(got.places))
-  end
-end
-
--- A retry counts against its group's rate too. Returns when it may start, if not now.
-local function group_rate_delay(t, want)
-  if t.holds and want.group_rate then
-    local name = line_name(want.executor, t.group)
-    local allowed, from = allowance(name, want.group_rate)
-    local next_start = spend(name, want.group_rate, from, math.min(allowed, 1))
-    return allowed == 0 and math.min(next_start, now + LONGEST_GROUP_WAIT_MS)
-  end
-end
-
-local function take_from_due(want, got, ids)
-  local specs, statuses = values(key.tasks, ids), values(key.status, ids)
-  local due, taken, postponed = key['due:' .. want.executor], 0, {}
-  -- Plain tasks on their first attempt differ only in size, so they share a few statuses.
-  local first_attempt, shared, writes, n = mark_running(blank(''), want), {}, {}, 0
-  while ids[taken + 1] and bytes_left > 0 do
-    taken = taken + 1
-    local id, spec = ids[taken], specs[taken]
-    if spec and not statuses[taken] and is_plain(spec) then
-      local size = footprint(#id + #spec)
-      if not shared[size] then
-        first_attempt.size = size
-        shared[size] = pack_status(first_attempt)
-      end
-      writes[n + 1], writes[n + 2], n = id, shared[size], n + 2
-      hand_over(got, id, spec)
+-- Cuts the ids to the bytes that are left. Returns by index the group ('' for none) of each simple task: one that
+-- has no status, expiry or blob.
+local function survey(executor, ids, specs, statuses)
+  local simple, names = {}, {}
+  for i = 1, #ids do
+    local spec = specs[i]
+    if bytes_left <= 0 then
+      ids[i] = nil
+    elseif spec and is_plain(spec) then
+      bytes_left, simple[i] = bytes_left - #spec, not statuses[i] and ''
     elseif spec then
-      local t = decode(id, spec, statuses[taken])
-      local later = group_rate_delay(t, want)
-      if later then
-        postponed[id] = later
-      else
-        start(t, want, got)
+      local sound, _, _, expires, blob, group = pcall(read_head, spec, DUE_BYTES + 1)
+      if sound then
+        bytes_left, simple[i] = bytes_left - #spec - blob, not statuses[i] and expires + blob == 0 and group
+        names[#names + 1] = group ~= '' and group or nil
       end
-    else
+    end
+  end
+  expect_lines(executor, names)
+  return simple
+end
+
+local function take(want, got, most)
+  local due = key['due:' .. want.executor]
+  local ids = call('ZRANGEBYSCORE', due, '-inf', decimal(now), 'LIMIT', '0', decimal(most))
+  local specs, statuses = values(key.tasks, ids), values(key.status, ids)
+  local simple = survey(want.executor, ids, specs, statuses)
+  if not ids[1] then
+    return
+  end
+  call('ZREMRANGEBYRANK', due, '0', decimal(#ids - 1))
+
+  -- Simple tasks differ only in size and in holding a group, so they share a few statuses.
+  local shared, writes, n, got_ids, got_specs = {}, {}, 0, got.ids, got.specs
+  for i, id in ipairs(ids) do
+    local spec, group = specs[i], simple[i]
+    if group == '' or (group and line_admits(want, got, group, id)) then
+      local size = footprint(#id + #spec)
+      local kind = group == '' and size or -size
+      shared[kind] = shared[kind] or mark_running(blank(''), want, group ~= '', size)
+      writes[n + 1], writes[n + 2], n = id, shared[kind], n + 2
+      local at = #got_ids + 1
+      got_ids[at], got_specs[at] = id, spec
+    elseif not spec then
       count(want.executor, SCHEDULED, -1)
+    elseif not group then
+      start(decode(id, spec, statuses[i]), want, got)
     end
   end
   if n > 0 then
     call('HSET', key.status, unpack(writes))
     count(want.executor, SCHEDULED, -n / 2)
   end
-  if taken > 0 then
-    call('ZREMRANGEBYRANK', due, '0', decimal(taken - 1))
-  end
-  for id, time in pairs(postponed) do
-    write('ZADD', due, decimal(time), id)
-  end
-end
-
-local function take(want, got, room)
-  local function ready(index, most)
-    return call('ZRANGEBYSCORE', key[index .. want.executor], '-inf', decimal(now), 'LIMIT', '0', decimal(most))
-  end
-  local ids, lines = ready('due:', room), ready('turns:', room)
-  -- When both have plenty, each gets half, and the clock gives out the odd one.
-  take_from_lines(want, got, lines, math.max(room - #ids, math.floor((room + now % 2) / 2)))
-  for i = #ids, room - #got.ids + 1, -1 do
-    ids[i] = nil
-  end
-  take_from_due(want, got, ids)
 end
 
 local function publish_head(executor)
-  local head = math.min(
-    first_score(key['due:' .. executor]) or math.huge,
-    first_score(key['turns:' .. executor]) or math.huge
-  )
+  local head = first_score(key['due:' .. executor])
   wakes[executor] = nil
-  if head == math.huge then
+  if not head then
     write('ZREM', key.heads, executor)
     return -1
   end
@@ -208,8 +175,13 @@ local function claim(want, got)
     allowed, from = allowance(executor, want.rate)
   end
   room = math.min(room, free, allowed)
-  if room > 0 then
-    take(want, got, room)
+  -- A line that lets several run shows them one at a time.
+  for _ = 1, room > 0 and MOST_ROUNDS or 0 do
+    got.has_more = false
+    take(want, got, room - #got.ids)
+    if not got.has_more or #got.ids >= room or bytes_left <= 0 then
+      break
+    end
   end
 
   local claimed = #got.ids
@@ -232,6 +204,7 @@ local function repeat_claim(want, got, record)
     local t = tasks[i]
     if t and t.token == want.token then
       hand_over(got, t.id, t.spec, pack_status(t), t.blob > 0)
+      bytes_left = bytes_left - #t.spec - t.blob
     end
   end
   tasks_left = tasks_left - #ids
@@ -244,7 +217,7 @@ for i, want in ipairs(request.wants) do
   tokens[i] = want.token
 end
 for i, record in ipairs(values(key.claims, tokens)) do
-  local got = { ids = {}, specs = {}, details = {}, places = {} }
+  local got = { ids = {}, specs = {}, details = {} }
   local next_time, held_back = (record and repeat_claim or claim)(request.wants[i], got, record)
   answers[i] = { got.ids, got.specs, got.details, next_time, held_back }
 end

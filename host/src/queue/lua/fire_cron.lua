@@ -13,7 +13,7 @@ end
 
 for _, occurrence in ipairs(request.occurrences) do
   if call('HEXISTS', key.tasks, occurrence.id) == 0 then
-    put(draft(occurrence.id, ARGV[occurrence.head], ARGV[request.payload], occurrence.at))
+    put(occurrence.id, ARGV[occurrence.head], ARGV[request.payload], occurrence.at)
   end
 end
 if request.next then

@@ -1,37 +1,54 @@
 -- Moves members of the producers' set into the state machine, each only if it still has the score that was read
 -- and is due.
--- request: members, each {id, head, payload (the member), score, at, spare_id (for a duplicate), error}
+-- request: ids, scores and times; groups, the names of each executor's groups among them; spare_ids (for a member
+--          whose own id may be taken) and errors (for one that cannot be decoded), by index as text. The members
+--          are in ARGV from `members` on, and their heads from `heads` on.
 -- reply:   how many were moved
 
-if intake_is_paused() then
+-- No executor has the empty name, so in `paused` it stands for the intake.
+if call('SISMEMBER', key.paused, '') == 1 then
   return reply(0)
 end
 
-local ids, members = {}, {}
-for i, member in ipairs(request.members) do
-  ids[i], members[i] = member.id, ARGV[member.payload]
+local ids = request.ids
+local scores = call('ZMSCORE', key.incoming, unpack(ARGV, request.members, request.members + #ids - 1))
+for executor, names in pairs(request.groups) do
+  expect_lines(executor, names)
 end
-local scores, taken = call('ZMSCORE', key.incoming, unpack(members)), values(key.tasks, ids)
+local taken = {}
+for i, spec in ipairs(values(key.tasks, ids)) do
+  taken[ids[i]] = spec
+end
+local has_errors = next(request.errors)
 
-local moved, seen = 0, {}
-for i, member in ipairs(request.members) do
-  if tonumber(scores[i]) == tonumber(member.score) and member.at <= now then
-    local duplicate = taken[i] or seen[member.id]
-    local id = duplicate and member.spare_id or member.id
-    -- Both ids are taken only if this call is a resend and a producer has added the member again.
-    if not duplicate or call('HEXISTS', key.tasks, id) == 0 then
-      local t = draft(id, ARGV[member.head], members[i], member.at)
-      write('ZREM', key.incoming, members[i])
-      store(t)
-      if member.error then
-        give_up(t, DEAD, member.error)
-      elseif duplicate then
-        give_up(t, CANCELLED, 'duplicate: the id ' .. member.id .. ' was taken')
-      else
-        enqueue(t)
-      end
-      seen[id], moved = true, moved + 1
+-- Keeps a member that must not run. Returns whether it could.
+local function keep_unrun(i, head, member, error)
+  local id, state, reason = ids[i], DEAD, error
+  if taken[id] then
+    id, state, reason = request.spare_ids[tostring(i)], CANCELLED, 'duplicate: the id ' .. id .. ' was taken'
+    -- With no free id, this call is a resend and a producer has added the member again. The next will take it.
+    if not id or call('HEXISTS', key.tasks, id) == 1 then
+      return false
+    end
+  end
+  give_up(decode(id, (store(id, head, member, request.times[i]))), state, reason)
+  return true
+end
+
+local moved = {}
+for i, score in ipairs(scores) do
+  if score == request.scores[i] and request.times[i] <= now then
+    local head, member = ARGV[request.heads + i - 1], ARGV[request.members + i - 1]
+    local error = has_errors and request.errors[tostring(i)]
+    if not error and not taken[ids[i]] then
+      put(ids[i], head, member, request.times[i])
+      taken[ids[i]], moved[#moved + 1] = true, member
+    elseif keep_unrun(i, head, member, error) then
+      moved[#moved + 1] = member
     end
   end
 end
-return reply(moved)
+if moved[1] then
+  call('ZREM', key.incoming, unpack(moved))
+end
+return reply(#moved)

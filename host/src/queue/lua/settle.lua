@@ -1,11 +1,11 @@
 -- Records how attempts ended. Only the holder of a claim's token may, and only until its lease is reaped.
--- request: keep {tasks, bytes, ms}; claims, each {executor, token, last (nothing else of it is running),
---          done (ids that left no result or effect), ids, endings}, where an ending is
---          {state, result, effects, delay, refund, ran, conflict, error, logs}
+-- request: keep {tasks, bytes, ms}; claims, each with executor, token, last (nothing else of it is running) and
+--          - done, the ids that are done and left no effect, with their groups ('' for none) and results (0 for
+--            none), either of which is empty if no task has one;
+--          - the other ids, and their endings {state, result, effects, delay, refund, ran, conflict, error, logs}
 -- reply:   the endings that were not recorded, each {token, id, 'lost' or 'conflict' or 'refused', reason}
 
 local rejections, settled = {}, 0
-local PLAINLY_DONE = { state = DONE, ran = true }
 
 local function conclude(t, ending)
   t.ran = t.ran or ending.ran
@@ -53,42 +53,57 @@ local function settle(claim, t, id, ending)
   settled = settled + 1
 end
 
--- A plain first attempt has a size in its status, which it shares with the rest of its claim, and so will
--- share the next. Returns the ids that are not of that kind.
-local function settle_plain(claim)
-  local after, sizes, statuses, history, others, n = {}, {}, {}, {}, {}, 0
+-- A simple first attempt has a size in its status, which it shares with others of its claim, and so they share
+-- the next too. Returns the ids and endings of the tasks that are not of that kind.
+local function settle_simple(claim)
+  local executor, groups, results = claim.executor, claim.groups, claim.results
+  local known, statuses, history, n, other_ids, other_endings = {}, {}, {}, 0, {}, {}
   local finished = decimal(now)
+  expect_lines(executor, groups)
   for i, status in ipairs(values(key.status, claim.done)) do
-    local id = claim.done[i]
-    if after[status] == nil then
-      local t = decode(id, '', status)
-      after[status] = false
-      if t.token == claim.token and t.size > 0 and not t.cancelling and not t.replaced then
-        t.state, t.finished, t.token, t.ran = DONE, now, '', true
-        after[status], sizes[status] = pack_status(t), t.size
-      end
+    local id, result = claim.done[i], results[i] ~= 0 and results[i]
+    local t = known[status]
+    if not t then
+      t = decode(id, '', status)
+      t.is_simple = t.token == claim.token and t.size > 0 and not t.cancelling and not t.replaced
+      t.held, t.first_size, t.done = t.holds, t.size, {}
+      t.state, t.finished, t.token, t.ran, t.holds = DONE, now, '', true, false
+      known[status] = t
     end
-    if after[status] then
-      statuses[n + 1], statuses[n + 2], history[n + 1], history[n + 2], n = id, after[status], finished, id, n + 2
-      history_growth = history_growth + sizes[status]
+    if t.is_simple then
+      -- Negative where there is a result.
+      local size = t.first_size
+      if result then
+        write('HSET', key.results, id, ARGV[result])
+        size = -(size + footprint(#ARGV[result]) - footprint(0))
+      end
+      if not t.done[size] then
+        t.size, t.annexed = math.abs(size), size < 0
+        t.done[size] = pack_status(t)
+      end
+      if t.held then
+        let_go(executor, groups[i])
+      end
+      statuses[n + 1], statuses[n + 2], history[n + 1], history[n + 2], n = id, t.done[size], finished, id, n + 2
+      history_growth = history_growth + (size < 0 and -size or size)
     else
-      others[#others + 1] = id
+      other_ids[#other_ids + 1], other_endings[#other_ids + 1] = id, { state = DONE, ran = true, result = result }
     end
   end
   if n > 0 then
     call('HSET', key.status, unpack(statuses))
     call('ZADD', key.history, unpack(history))
-    count(claim.executor, RUNNING, -n / 2)
-    count(claim.executor, DONE, n / 2)
+    count(executor, RUNNING, -n / 2)
+    count(executor, DONE, n / 2)
     settled = settled + n / 2
   end
-  return others
+  return other_ids, other_endings
 end
 
 local function settle_each(claim, ids, endings)
   local tasks = load_all(ids)
   for i, id in ipairs(ids) do
-    settle(claim, touched[id] and load(id) or tasks[i], id, endings[i] or PLAINLY_DONE)
+    settle(claim, touched[id] and load(id) or tasks[i], id, endings[i])
   end
 end
 
@@ -106,7 +121,7 @@ if call('EXISTS', key.replacements) == 1 then
 end
 
 for _, claim in ipairs(request.claims) do
-  settle_each(claim, settle_plain(claim), {})
+  settle_each(claim, settle_simple(claim))
   settle_each(claim, claim.ids, claim.endings)
   if claim.last then
     end_claim(claim.token)

@@ -80,6 +80,6 @@ async fn apalis(url: String, param: Value, count: usize, batch: Option<usize>) -
     let began = Instant::now();
     tokio::spawn(WorkerBuilder::new("bench").backend(storage).build(noop).run());
     all_ran(count).await;
-    while redis::cmd("ZCARD").arg(&done_set).query_async::<usize>(&mut connection).await? < count {}
+    while redis::cmd("SCARD").arg(&done_set).query_async::<usize>(&mut connection).await? < count {}
     Ok(began.elapsed())
 }

@@ -55,6 +55,7 @@ impl Drain<'_> {
             let daemon = world.daemon_from(&mut command);
             fill(&world);
             world.redis().run(("SLOWLOG", "RESET"));
+            world.redis().run(("CONFIG", "RESETSTAT"));
 
             let cpu = || [daemon.process.cpu(), world.redis().process.cpu()];
             let (before, finished) = (cpu(), AtomicBool::new(false));
@@ -67,6 +68,9 @@ impl Drain<'_> {
                 seconds
             });
             let [daemon_us, redis_us] = [0, 1].map(|index| (cpu()[index] - before[index]).as_secs_f64() * 1e6 / count as f64);
+            if std::env::var_os("COMMANDS").is_some() {
+                print_commands(&world, count);
+            }
             let counts = world.stats().counts;
             assert_eq!((counts.done, counts.running, counts.dead, counts.cancelled), (count as u64, 0, 0, 0));
             [count as f64 / seconds, daemon_us, redis_us, longest_script_ms(&world)]
@@ -96,6 +100,17 @@ fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
         assert!(took.as_secs() < 300, "only {done} were done");
         // Asking costs CPU too, so it is done seldom until the end is near.
         std::thread::sleep(took.mul_f64((count - done) as f64 / done.max(1) as f64 / 3.0).clamp(ms(1), ms(50)));
+    }
+}
+
+/// Where Redis's time went. `evalsha` includes the commands that scripts call.
+fn print_commands(world: &World, count: usize) {
+    for line in world.redis().call::<String>(("INFO", "commandstats")).lines().skip(1) {
+        let parts: Vec<&str> = line.split([':', '=', ',']).collect();
+        let [calls, micros] = [parts[2], parts[4]].map(|total| total.parse::<f64>().unwrap() / count as f64);
+        if micros > 0.05 {
+            println!("    {:<28} {calls:.3} calls, {micros:.2} µs a task", parts[0]);
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! ondue beside its peers, on one machine in one run. Arguments name the sections to run; `REPEATS` is 3 unless set.
+//! ondue beside its peers, on one machine in one run. Arguments name the sections to run; `REPEATS` is 3 unless set,
+//! and `COMMANDS=1` shows where Redis spends a drain.
 
 mod adding;
 mod commands;

@@ -47,8 +47,12 @@ local function decimal(n)
 end
 
 -- A delay counts from the end of this millisecond, so that it is never short.
+local function after(delay)
+  return delay > 0 and now + 1 + delay or now
+end
+
 local function due_time(when)
-  return when.at or (when.delay > 0 and now + 1 + when.delay or now)
+  return when.at or after(when.delay)
 end
 
 -- A command costs far more than one of its arguments, so like writes to one key are sent as one command.
@@ -64,15 +68,14 @@ end
 
 local function write(name, k, a, b)
   local command = unsent[k]
+  local n = command and command[1] == name and #command
   -- `unpack` fails near 8,000 values.
-  if not command or command.name ~= name or #command > 2000 then
+  if n and n < 2000 then
+    command[n + 1], command[n + 2] = a, b
+  else
     send(k)
-    command = name == 'ZADD LT' and { 'ZADD', k, 'LT' } or { name, k }
-    command.name = name
-    unsent[k] = command
+    unsent[k] = { name, k, a, b }
   end
-  local n = #command
-  command[n + 1], command[n + 2] = a, b
 end
 
 -- Runs a command at once, after the writes that wait for its key.
@@ -113,7 +116,12 @@ local function add_to(k, field, by)
   end
 end
 
+local before_reply = {}
+
 local function reply(answer)
+  for _, finish in ipairs(before_reply) do
+    finish()
+  end
   for k in pairs(unsent) do
     send(k)
   end

@@ -1,7 +1,7 @@
 -- An attempt's effects: checked as a whole, then committed as a whole.
 -- effects: reads {key, hash ('' if absent)}; writes {key, value, ttl_ms} or {key, by} or {key} to delete;
---          messages {stream, fields, max_len}; follow_ups {id, head, payload, at or delay} or {id} to cancel;
---          executors, whose tasks the follow-ups may touch
+--          messages {stream, fields, max_len}; follow_ups {id, head, payload, at or delay} or {id} to cancel,
+--          with `chosen` if the guest chose the id; executors, whose tasks the follow-ups may touch
 
 -- The ids that follow-ups have changed in this call.
 local touched = {}
@@ -48,7 +48,7 @@ local function check_effects(t, effects)
     end
   end
   for _, follow_up in ipairs(effects.follow_ups) do
-    local old = load(follow_up.id)
+    local old = follow_up.chosen and load(follow_up.id) or nil
     for _, other in ipairs({ old, old and replacement_of(old) }) do
       if other and not effects.executors[other.executor] then
         return 'refused', 'the task ' .. follow_up.id .. ' belongs to the executor ' .. cjson.encode(other.executor)
@@ -90,10 +90,10 @@ local function commit_effects(t, effects)
     call('XADD', key['stream:' .. message.stream], unpack(arguments))
   end
   for _, follow_up in ipairs(effects.follow_ups) do
-    local old = load(follow_up.id)
+    local old = follow_up.chosen and load(follow_up.id)
     touched[follow_up.id] = true
     if follow_up.head then
-      put(draft(follow_up.id, ARGV[follow_up.head], ARGV[follow_up.payload], due_time(follow_up)), old)
+      put(follow_up.id, ARGV[follow_up.head], ARGV[follow_up.payload], due_time(follow_up), old)
     elseif old then
       cancel(old, 'cancelled by the task ' .. t.id)
     end

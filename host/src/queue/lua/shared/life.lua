@@ -2,20 +2,16 @@
 
 local EXPIRED = 'expired: it did not start in time'
 
--- `head` is a spec up to its payload, without the due time.
-local function draft(id, head, payload, due)
-  local t = blank(id)
-  read_head(t, head, 1)
-  t.first_due, t.head, t.payload = due, head, payload
-  return t
-end
-
-local function store(t)
-  t.spec = struct.pack('>I6', t.first_due) .. t.head .. (t.blob > 0 and '' or t.payload)
-  write('HSET', key.tasks, t.id, t.spec)
-  if t.blob > 0 then
-    write('HSET', key.blobs, t.id, t.payload)
+-- A head is a spec without its due time in front, and `payload` is the rest of it or else its blob. Returns the
+-- spec, and what its head says.
+local function store(id, head, payload, due)
+  local task_key, executor, expires, blob, group = read_head(head, 1)
+  local spec = struct.pack('>I6', due) .. head .. (blob > 0 and '' or payload)
+  write('HSET', key.tasks, id, spec)
+  if blob > 0 then
+    write('HSET', key.blobs, id, payload)
   end
+  return spec, task_key, executor, expires, group
 end
 
 local function finish(t, state, result)
@@ -68,23 +64,27 @@ local function erase(t)
   end
 end
 
--- Schedules `new` in place of `old`, if there is one. A running attempt ends first.
-local function put(new, old)
+-- Schedules a new task in place of `old`, if there is one, and then returns 'replaced'; or 'deferred', as a
+-- running attempt ends first.
+local function put(id, head, payload, due, old)
   if old and old.state == RUNNING then
-    write('HSET', key.replacements, new.id, cmsgpack.pack({ new.head, new.payload, new.first_due }))
+    write('HSET', key.replacements, id, cmsgpack.pack({ head, payload, due }))
     old.replaced = true
     save(old)
     return 'deferred'
   elseif old then
     erase(old)
   end
-  store(new)
-  enqueue(new)
-  return old and 'replaced' or 'created'
+  local _, task_key, executor, expires, group = store(id, head, payload, due)
+  start_waiting(executor, id, due, group ~= '' and group, task_key, expires > 0 and due + expires)
+  return old and 'replaced'
 end
 
 local function replacement_of(t)
-  return t.replaced and draft(t.id, unpack(cmsgpack.unpack(call('HGET', key.replacements, t.id))))
+  if t.replaced then
+    local head, payload, due = unpack(cmsgpack.unpack(call('HGET', key.replacements, t.id)))
+    return { head = head, payload = payload, due = due, executor = select(2, read_head(head, 1)) }
+  end
 end
 
 -- A running task is only marked, and keeps its group and its share of the limits until its guest has stopped.
@@ -123,7 +123,7 @@ local function end_attempt(t, conclude)
   end
   if replacement then
     write('HDEL', key.replacements, t.id)
-    put(replacement, t)
+    put(t.id, replacement.head, replacement.payload, replacement.due, t)
   end
 end
 

@@ -10,17 +10,19 @@ local function is_plain(spec)
   return (string.byte(spec, DUE_BYTES + 1) or 1) % 2 == 0
 end
 
-local function read_head(t, bytes, from)
-  local kind, at
-  kind, t.key, t.executor, at = struct.unpack('>Bc16Bc0', bytes, from)
-  if kind % 2 == 1 then
-    t.expires, t.blob, t.group = struct.unpack('>I6I4I2c0', bytes, at)
+-- Returns the key, the executor, how long after its due time it expires, the blob's size and the group.
+local function read_head(bytes, from)
+  local kind, task_key, executor, at = struct.unpack('>Bc16Bc0', bytes, from)
+  if kind % 2 == 0 then
+    return task_key, executor, 0, 0, ''
   end
+  local expires, blob, group = struct.unpack('>I6I4I2c0', bytes, at)
+  return task_key, executor, expires, blob, group
 end
 
 local function read_spec(t, spec)
   t.first_due = struct.unpack('>I6', spec)
-  read_head(t, spec, DUE_BYTES + 1)
+  t.key, t.executor, t.expires, t.blob, t.group = read_head(spec, DUE_BYTES + 1)
 end
 
 local function blank(id)
