@@ -1,0 +1,5 @@
+// The SDK's exports, which types/index.d.ts documents.
+
+export { config, followUps, state, streams } from "./capabilities.js";
+export { Fail, Refused, Retry, Snooze } from "./errors.js";
+export { json } from "./json.js";

@@ -1,0 +1,53 @@
+// JSON that never rounds a long integer. It does without JSON.rawJSON and a reviver's source text, which Node 20 lacks.
+
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+// 2 ** 53 has 16 digits.
+const LONG = /\d{16}/;
+// From here up a number is written with an exponent, and cannot pass for an id.
+const EXPONENTIAL = 1e21;
+
+/** @param {string} text */
+function parse(text) {
+  const rounded = JSON.parse(text);
+  if (!LONG.test(text)) return rounded;
+  const quoted = text.replace(STRING_OR_NUMBER, (token) =>
+    /^-?\d+$/.test(token) && !Number.isSafeInteger(Number(token)) ? `"${token}"` : token,
+  );
+  return quoted === text ? rounded : restore(rounded, JSON.parse(quoted));
+}
+
+/**
+ * The two readings differ exactly where a long integer stood.
+ * @param {unknown} rounded
+ * @param {unknown} quoted
+ * @returns {unknown}
+ */
+function restore(rounded, quoted) {
+  if (typeof rounded === "number" && typeof quoted === "string") return BigInt(quoted);
+  if (typeof rounded === "object" && rounded !== null) {
+    for (const [key, value] of Object.entries(rounded)) {
+      Reflect.set(rounded, key, restore(value, Reflect.get(Object(quoted), key)));
+    }
+  }
+  return rounded;
+}
+
+/** @param {unknown} value */
+function stringify(value) {
+  let bigints = false;
+  const plain = JSON.stringify(value, (_, item) => {
+    if (typeof item === "number" && Math.abs(item) > Number.MAX_SAFE_INTEGER && Math.abs(item) < EXPONENTIAL) {
+      throw new RangeError(`the number ${item} may have been rounded: use a bigint or a string`);
+    }
+    bigints ||= typeof item === "bigint";
+    return typeof item === "bigint" ? null : item;
+  });
+  if (!bigints) return plain ?? "null";
+  let mark = "bigint0:";
+  for (let count = 1; plain.includes(mark); count++) mark = `bigint${count}:`;
+  const marked = JSON.stringify(value, (_, item) => (typeof item === "bigint" ? mark + item : item));
+  return marked.replace(new RegExp(`"${mark}(-?\\d+)"`, "g"), "$1");
+}
+
+/** @type {typeof import("../types/index.js").json} */
+export const json = { parse, stringify };

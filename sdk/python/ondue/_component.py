@@ -1,0 +1,55 @@
+"""The component's export. This module is imported at build time, and each instance starts from a snapshot of that."""
+
+import gc
+import importlib
+import io
+import logging
+import sys
+from typing import Any
+
+from ondue_wit.exports import handler as wit
+
+from . import _param, _run
+from ._errors import Fail, Retry, Snooze
+from ._values import escape_surrogates, millis
+from ._wasm import WasmHost
+
+# The standard library imports these on first use, and by then there are no files to import from.
+_LATE_IMPORTS = """
+    _strptime ast difflib tokenize unicodedata warnings encodings.ascii encodings.idna encodings.latin_1
+    encodings.unicode_escape encodings.utf_8_sig encodings.utf_16 encodings.utf_16_be encodings.utf_16_le
+"""
+
+
+def export(module: str) -> type:
+    """The class that componentize-py expects, serving the `handle` of this module."""
+    logging.basicConfig(level=logging.DEBUG, format="%(message)s", handlers=[_run.LogHandler()])
+    for name in _LATE_IMPORTS.split():
+        importlib.import_module(name)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    handle: Any = getattr(importlib.import_module(module), "handle", None)
+    if not callable(handle):
+        raise TypeError(f"the module {module} must define a function `handle(task)`")
+    kind, host = _param.kind_of(handle), WasmHost()
+
+    class Handler:
+        def run(self, param: str) -> wit.Outcome:
+            try:
+                return wit.Outcome_Done(_run.attempt(host, handle, kind, param))
+            except Retry as retry:
+                after = None if retry.after is None else millis(retry.after)
+                return wit.Outcome_Retry(wit.Retry(escape_surrogates(retry.reason), after))
+            except Snooze as snooze:
+                return wit.Outcome_Snooze(millis(snooze.wait))
+            except Fail as fail:
+                return wit.Outcome_Fail(escape_surrogates(fail.reason))
+            finally:
+                sys.stdout.flush()
+                sys.stderr.flush()
+
+    sys.stdout.flush()
+    # A collection would write to every object of the snapshot, and so copy its pages for each task.
+    gc.collect()
+    gc.freeze()
+    return Handler

@@ -1,0 +1,45 @@
+"""Python's values in the forms that the WIT takes. The bindings trap on a wrong type, so these raise first."""
+
+import dataclasses
+import json
+from datetime import UTC, datetime, timedelta
+
+Duration = timedelta | float
+"""A plain number is seconds."""
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+def span(duration: Duration) -> timedelta:
+    """A wait that is already over counts as none."""
+    return max(duration if isinstance(duration, timedelta) else timedelta(seconds=duration), timedelta())
+
+
+def millis(duration: Duration) -> int:
+    """Rounds up, so that nothing is early."""
+    return -(-span(duration) // _MILLISECOND)
+
+
+def text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a str, not {type(value).__name__}")
+    return value.encode().decode()
+
+
+def escape_surrogates(value: str) -> str:
+    """UTF-8 cannot carry a lone surrogate. Python's escape for one is also JSON's."""
+    return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+
+
+def _fields(value: object) -> dict[str, object]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_fields)
+
+
+def to_json(value: object) -> str:
+    return escape_surrogates(_ENCODER.encode(value))
