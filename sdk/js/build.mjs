@@ -8,6 +8,7 @@ import { bundle } from "./toolchain/bundle.mjs";
 import { install } from "./toolchain/install.mjs";
 
 const OLDEST_NODE = 20;
+const NOISE = /@.*:\d+:\d+$|^(Stack:|Failed to initialize|Exception while|Additionally, some|Promise rejected but)/;
 
 /**
  * What went wrong while the modules' top level ran, without the toolchain's own backtrace.
@@ -24,7 +25,7 @@ function readable(report, places) {
   }
   const lines = report.split(/\n(?:Error: the `componentize.wizer`|Caused by:)/)[0]?.split("\n") ?? [];
   const message = lines
-    .filter((line) => line.trim() && !/@.*:\d+:\d+$|^(Stack:|Failed to initialize|Exception while)/.test(line))
+    .filter((line) => line.trim() && !NOISE.test(line))
     .map((line) => line.replace(/\S*ondue-bundle\.js:(\d+):\d+/, (_, number) => placeOf(places, Number(number)) ?? ""));
   return [...message, ...framesOf(places, lines)].join("\n").trim() || report;
 }
@@ -34,10 +35,10 @@ async function main([out, chosen]) {
   if (out === undefined) throw new Error("usage: node build.mjs OUT.wasm [MAIN]");
   if (parseInt(process.versions.node) < OLDEST_NODE) {
     const upgrade = process.platform === "darwin" ? "brew install node" : "sudo npx --yes n lts";
-    throw new Error(`Node ${OLDEST_NODE} or newer is needed, and this is ${process.version}. To install it: ${upgrade}`);
+    throw new Error(`Node ${OLDEST_NODE} or newer is needed, not ${process.version}. To install it: ${upgrade}`);
   }
   const entry = chosen ?? JSON.parse(readFileSync("package.json", "utf8")).main;
-  if (!entry || !existsSync(entry)) throw new Error(`"main" in package.json must name the handler's file, not ${entry}`);
+  if (!entry || !existsSync(entry)) throw new Error(`"main" in package.json must name the handler's file: ${entry}`);
 
   const { build, componentize } = await install();
   const { code, places } = await bundle(build, entry);

@@ -13,7 +13,9 @@ function ask(call) {
   try {
     return call(current());
   } catch (error) {
-    throw error instanceof Error && "payload" in error ? new Refused(String(error.payload)) : error;
+    // The bindings live in another realm, so their errors are not instances of this one's Error.
+    const refusal = Object(error).payload;
+    throw typeof refusal === "string" ? new Refused(refusal) : error;
   }
 }
 
@@ -47,7 +49,7 @@ export const followUps = {
       host.followUps.schedule({
         executor: text(executor, "an executor"),
         param: json.stringify(param),
-        due: at === undefined ? { tag: "in-ms", val: millis(afterMs ?? 0) } : { tag: "at-ms", val: millis(at.getTime()) },
+        due: at ? { tag: "at-ms", val: millis(at.getTime()) } : { tag: "in-ms", val: millis(afterMs ?? 0) },
         id: id === undefined ? undefined : text(id, "an id"),
         group: group === undefined ? undefined : text(group, "a group"),
         expiresMs: expiresMs === undefined ? undefined : millis(expiresMs),

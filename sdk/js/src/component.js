@@ -1,4 +1,4 @@
-// The component's export. It runs at build time, before the project's modules, and each instance starts from a snapshot.
+// The component's export. It runs at build time, before the project's modules.
 
 import * as config from "ondue:executor/config@1.0.0";
 import * as followUps from "ondue:executor/follow-ups@1.0.0";
@@ -20,7 +20,7 @@ captureTimers();
 
 /** @param {import("../types/index.js").Handler} handle */
 export function serve(handle) {
-  if (typeof handle !== "function") throw new TypeError("the main module's default export must be the handler function");
+  if (typeof handle !== "function") throw new TypeError("the main module's default export must be a function");
   /** @type {import("../types/index.js").Handler} */
   const timed = (task) => withTimers(() => handle(task));
   return {

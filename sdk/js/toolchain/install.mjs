@@ -10,7 +10,7 @@ const TOOLCHAIN = {
   "@bytecodealliance/jco": "1.42.0",
   esbuild: "0.28.2",
 };
-// A folder of its own, which npm leaves alone, keeps the toolchain out of the project's lock file and its tests' set-up.
+// A folder of its own, which npm leaves alone, keeps the toolchain out of the project's lock file.
 const HOME = resolve("node_modules/.ondue");
 
 /**

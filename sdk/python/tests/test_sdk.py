@@ -106,7 +106,7 @@ def test_effects_are_kept_only_when_the_attempt_is_done():
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: state.set("key", 1), TypeError),
+        (lambda: state.set("key", 1), TypeError),  # type: ignore[arg-type]
         (lambda: state.get("\ud800"), UnicodeEncodeError),
         (lambda: state.increment("key", 2**63), OverflowError),
         (lambda: follow_ups.schedule("next", at=datetime(2030, 1, 1)), ValueError),
