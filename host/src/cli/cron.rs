@@ -1,7 +1,5 @@
 //! `ondue cron`.
 
-use std::iter::successors;
-
 use anyhow::Context;
 
 use super::print::{self, Format};
@@ -77,14 +75,14 @@ impl Command {
             Self::List(common) => list(&common.target.connect().await?, common.format).await,
             Self::Next { name, after, count, common } => {
                 let queue = common.target.connect().await?;
-                let Some(stored) = find(&queue, &name).await? else { return Ok(unknown(&name)) };
+                let Some(stored) = queue.cron(&name).await? else { return Ok(unknown(&name)) };
                 let timetable = stored.cron.timetable()?;
                 let after = match after {
                     Some(text) => parse_time(&text, Some(&timetable.zone)).context("--after")?,
                     None => queue.now_ms().await?,
                 };
                 // Each line is a time with or without --json, so that a script need not parse it.
-                let mut times = successors(timetable.after(after), |ms| timetable.after(*ms)).take(count);
+                let mut times = timetable.times_after(after).take(count);
                 times.try_for_each(|ms| print::line(rfc3339(ms, &timetable.zone))).map(|()| Exit::Success)
             }
             Self::Remove { name, common } => match common.target.connect().await?.remove_cron(&name).await? {
@@ -105,7 +103,7 @@ impl Add {
         let zone = cron.timetable()?.zone;
         let queue = self.common.target.connect().await?;
         let did = if queue.set_cron(&cron).await? { "updated" } else { "added" };
-        let stored = find(&queue, &self.name).await?.context("it was removed at once")?;
+        let stored = queue.cron(&self.name).await?.context("it was removed at once")?;
         match (self.common.format.json, stored.next_ms) {
             (true, _) => print::json(&stored),
             (_, Some(ms)) => print::line(format_args!(
@@ -118,10 +116,6 @@ impl Add {
         super::add::warn_of_unserved(&queue, &[self.executor].into()).await;
         Ok(Exit::Success)
     }
-}
-
-async fn find(queue: &Queue, name: &str) -> crate::Result<Option<StoredCron>> {
-    Ok(queue.crons().await?.into_iter().find(|stored| stored.cron.name == name))
 }
 
 fn unknown(name: &str) -> Exit {

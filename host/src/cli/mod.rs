@@ -2,9 +2,11 @@
 
 mod add;
 mod add_file;
+mod author;
 mod change;
 mod cron;
 mod dev;
+mod doctor;
 mod filter;
 mod inspect;
 mod overview;
@@ -92,6 +94,19 @@ enum Command {
     /// Recurring tasks
     #[command(subcommand)]
     Cron(cron::Command),
+    /// Write a small plugin project, with a test
+    #[command(after_help = "Examples:\n  ondue new reminder --lang python\n  ondue new --example webhook")]
+    New(author::new::New),
+    /// Build a plugin project into the plugin directory
+    #[command(after_help = "Example:\n  ondue build reminder --watch")]
+    Build(author::build::Build),
+    /// Run one task here, and print its outcome, logs and the effects that it would have
+    #[command(after_help = "Examples:\n  ondue try reminder '{\"name\": \"world\"}'\n  ondue try --task order:123:cancel")]
+    Try(author::trial::Try),
+    /// Say whether a plugin would load, and what it imports and is granted
+    Check(author::check::Check),
+    /// Check Redis, the queues and the plugins, and say what to fix
+    Doctor(doctor::Doctor),
     /// Print a script of completions for a shell
     #[command(after_help = "Example:\n  source <(ondue completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -125,6 +140,11 @@ fn dispatch(command: Command) -> Outcome {
         Command::Resume(pause) => block_on(pause.run(false)),
         Command::Export(export) => block_on(export.run()),
         Command::Cron(cron) => block_on(cron.run()),
+        Command::New(new) => new.run(),
+        Command::Build(build) => build.run(),
+        Command::Try(trial) => block_on(trial.run()),
+        Command::Check(check) => check.run(),
+        Command::Doctor(doctor) => block_on(doctor.run()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "ondue", &mut script);

@@ -82,7 +82,7 @@ impl Daemon {
             let settings =
                 worker::Settings { lease: config.lease, keep: config.keep, markers: *markers, slots_per_claim };
             let worker =
-                Worker::new(queue.for_daemon(), queue.now_ms().await?, settings, runners.clone(), plugins.clone());
+                Worker::new(queue.on_own_connection(None), queue.now_ms().await?, settings, runners.clone(), plugins.clone());
             served.push(Arc::new(Served {
                 worker,
                 intake: Cue::default(),
@@ -161,6 +161,10 @@ impl Daemon {
         rest.spawn(async move { it.worker.keep_leases().await });
         rest.spawn(watcher::run(served.clone(), self.plugins.clone()));
         rest.spawn(identity.clone().beat(served.worker.queue.clone(), self.plugins.clone()));
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Queue> {
+        self.queues.iter().map(|served| &served.worker.queue)
     }
 
     /// Why the daemon is not claiming as it should, if it is not.

@@ -1,15 +1,18 @@
 //! Adding tasks.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
+use tokio::sync::{mpsc, oneshot};
 
 use super::script::{Due, script};
-use super::{BATCH_BYTES, BATCH_TASKS, Queue, Result, record};
+use super::{BATCH_BYTES, BATCH_TASKS, Error, Queue, Result, record};
 use crate::task::{Key, NewTask, State};
 
 /// What an add did.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[serde(tag = "outcome", content = "state", rename_all = "snake_case")]
 pub enum Addition {
     Created,
@@ -23,6 +26,7 @@ pub enum Addition {
 
 /// The answer to an add.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Added {
     pub id: String,
@@ -31,6 +35,12 @@ pub struct Added {
     /// Of the new task, or for [`Addition::Exists`] of the one that has the id.
     pub due_ms: u64,
 }
+
+type SingleAdd = (NewTask, oneshot::Sender<Result<Added>>);
+
+/// The way to the loop that sends single adds in batches, once there is one.
+#[derive(Default)]
+pub(super) struct SingleAdds(Mutex<Option<mpsc::UnboundedSender<SingleAdd>>>);
 
 /// A task with its id and stored form.
 pub(super) struct Prepared<'a> {
@@ -65,8 +75,44 @@ struct Request<'a> {
 
 impl Queue {
     /// Schedules a task. If its id is taken, the answer is [`Addition::Exists`] and nothing changes.
+    ///
+    /// Adds that are made at the same time travel together.
     pub async fn add(&self, task: NewTask) -> Result<Added> {
-        Ok(self.add_all(&[task]).await?.remove(0))
+        task.check()?;
+        let (answer, answered) = oneshot::channel();
+        let sender = {
+            let mut sender = self.single_adds.0.lock().unwrap();
+            // The loop ends with its runtime, which this client may outlive.
+            sender.take_if(|sender| sender.is_closed());
+            sender.get_or_insert_with(|| self.start_batching()).clone()
+        };
+        _ = sender.send((task, answer));
+        answered.await.unwrap_or_else(|_| Err(Error::Unreachable { server: self.server(), cause: "the runtime shut down".into() }))
+    }
+
+    fn start_batching(&self) -> mpsc::UnboundedSender<SingleAdd> {
+        let (sender, mut receiver) = mpsc::unbounded_channel::<SingleAdd>();
+        // Without the sender, so that the loop ends when the last client is dropped.
+        let (queue, receipts) = (Self { single_adds: Arc::default(), ..self.clone() }, Key::random());
+        tokio::spawn(async move {
+            let mut waiting = Vec::new();
+            while !waiting.is_empty() || receiver.recv_many(&mut waiting, BATCH_TASKS).await > 0 {
+                let length = batch_length(waiting.iter().map(|(task, _)| task.param.get().len()));
+                let (tasks, answers): (Vec<_>, Vec<_>) = waiting.drain(..length).unzip();
+                match queue.add_batch(tasks.iter().map(Prepared::new).collect(), receipts).await {
+                    Ok(added) => answers.into_iter().zip(added).for_each(|(answer, added)| _ = answer.send(Ok(added))),
+                    Err(error) => {
+                        // In an outage, those behind must not each wait it out in turn.
+                        if matches!(error, Error::Unreachable { .. }) {
+                            waiting.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
+                            waiting.drain(..).for_each(|(_, answer)| _ = answer.send(Err(error.clone())));
+                        }
+                        answers.into_iter().for_each(|answer| _ = answer.send(Err(error.clone())));
+                    }
+                }
+            }
+        });
+        sender
     }
 
     /// Schedules tasks in order, and answers for each. If any is invalid, none is added.

@@ -34,6 +34,7 @@ pub enum BulkChange {
 
 /// How far a bulk change has come.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Progress {
     /// Tasks looked at.

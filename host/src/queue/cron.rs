@@ -12,6 +12,7 @@ use crate::task::{Invalid, Key};
 
 /// A recurring task and when it next falls due.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct StoredCron {
     #[serde(flatten)]
@@ -49,6 +50,15 @@ impl Queue {
             Ok(StoredCron { cron: read_definition(name, definition)?, next_ms: times.get(name).map(|ms| *ms as u64) })
         };
         definitions.iter().map(stored).collect()
+    }
+
+    /// The recurring task with this name.
+    pub async fn cron(&self, name: &str) -> Result<Option<StoredCron>> {
+        let mut read = redis::pipe();
+        read.hget(self.keys.of("crons"), name).zscore(self.keys.of("cron-times"), name);
+        let (definition, next): (Option<String>, Option<f64>) = self.query(&read).await?;
+        let cron = definition.map(|definition| read_definition(name, &definition)).transpose()?;
+        Ok(cron.map(|cron| StoredCron { cron, next_ms: next.map(|ms| ms as u64) }))
     }
 
     /// The names and next times of the recurring tasks that are due by `until_ms`, soonest first.

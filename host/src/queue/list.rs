@@ -1,6 +1,5 @@
 //! Listing tasks: a cursor that walks each state's indexes in bounded steps.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -176,11 +175,7 @@ impl Queue {
     async fn due_entries(&self, filter: &Filter, after: Option<&Entry>) -> Result<Vec<Entry>> {
         let executors: Vec<String> = match &filter.executor {
             Some(executor) => vec![executor.clone()],
-            None => {
-                let (counts,): (HashMap<String, u64>,) =
-                    self.query(redis::pipe().hgetall(self.keys.of("counts"))).await?;
-                counts.keys().filter_map(|field| field.strip_prefix("scheduled:")).map(str::to_owned).collect()
-            }
+            None => self.scheduled_executors().await?,
         };
         let each = (BATCH_TASKS / executors.len().max(1)).max(8);
         let pages =

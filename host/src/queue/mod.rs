@@ -100,6 +100,7 @@ pub struct Queue {
     patience: Option<Duration>,
     /// Names the receipt of this client's settlements, which are sent one at a time.
     client_id: Key,
+    single_adds: Arc<add::SingleAdds>,
 }
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -123,6 +124,7 @@ impl Queue {
             options: Arc::new(options),
             patience: Some(PATIENCE),
             client_id: Key::random(),
+            single_adds: Arc::default(),
         })
     }
 
@@ -135,10 +137,11 @@ impl Queue {
         self.link.server()
     }
 
-    /// The same queue on a connection of its own, whose calls outlast any outage.
+    /// The same queue on a connection of its own, whose calls are sent again for this long, or for ever.
     #[doc(hidden)]
-    pub fn for_daemon(&self) -> Self {
-        Self { link: Arc::new(self.link.another()), patience: None, client_id: Key::random(), ..self.clone() }
+    pub fn on_own_connection(&self, patience: Option<Duration>) -> Self {
+        let link = Arc::new(self.link.another());
+        Self { link, patience, client_id: Key::random(), single_adds: Arc::default(), ..self.clone() }
     }
 
     async fn query<T: redis::FromRedisValue>(&self, pipeline: &redis::Pipeline) -> Result<T> {

@@ -182,6 +182,7 @@ impl Record {
         };
         task.executor = spec.executor.to_owned();
         task.due_ms = nonzero(status.due_ms).unwrap_or(spec.first_due_ms);
+        task.first_due_ms = Some(spec.first_due_ms);
         task.expires_ms = spec.expires_ms.map(|after| spec.first_due_ms + after);
         task.group = spec.group.map(str::to_owned);
         task.idempotency_key = Some(spec.key.to_string());

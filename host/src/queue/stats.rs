@@ -54,6 +54,13 @@ let (count, field) = (count as u64, String::from_utf8_lossy(&field));
         Ok(stats)
     }
 
+    /// The executors that have scheduled tasks, fullest first.
+    pub(super) async fn scheduled_executors(&self) -> Result<Vec<String>> {
+        let (mut counts,): (Vec<(String, u64)>,) = self.query(redis::pipe().hgetall(self.keys.of("counts"))).await?;
+        counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        Ok(counts.iter().filter_map(|(field, _)| field.strip_prefix("scheduled:")).map(str::to_owned).collect())
+    }
+
     /// About how many tasks a listing with this filter looks at.
     #[doc(hidden)]
     pub async fn count_to_scan(&self, filter: &Filter) -> Result<u64> {
@@ -74,7 +81,8 @@ let (count, field) = (count as u64, String::from_utf8_lossy(&field));
         while let Some(from) = cursor.filter(|_| bytes < super::BATCH_BYTES) {
             let page = self.scan(&filter, from, DECODED_MEMBERS - stats.incoming_decoded as usize).await?;
             for task in page.tasks {
-                bytes += task.member.map_or(0, |member| member.bytes.len());
+                bytes += task.size();
+                stats.next_incoming_ms = Some(stats.next_incoming_ms.unwrap_or(u64::MAX).min(task.due_ms));
                 stats.executors.entry(task.executor).or_default().counts.incoming += 1;
                 stats.incoming_decoded += 1;
             }
@@ -135,8 +143,10 @@ let (count, field) = (count as u64, String::from_utf8_lossy(&field));
     }
 
     /// How many tasks fall due in each of the spans that end at these times. The first span includes the overdue.
-    /// Tasks that wait in a group are counted only as the group's next.
-    pub async fn forecast(&self, executors: &[&str], ends_ms: &[u64]) -> Result<Vec<u64>> {
+    /// Tasks that wait in a group are counted only as the group's next, and only the fullest executors' at all.
+    pub async fn forecast(&self, ends_ms: &[u64], most_executors: usize) -> Result<Vec<u64>> {
+        let mut executors = self.scheduled_executors().await?;
+        executors.truncate(most_executors);
         let mut read = redis::pipe();
         for end in ends_ms {
             read.zcount(&self.keys.incoming, "-inf", *end as f64 / 1000.0).zcount(
@@ -144,7 +154,7 @@ let (count, field) = (count as u64, String::from_utf8_lossy(&field));
                 MILLIS_FROM,
                 end,
             );
-            for executor in executors {
+            for executor in &executors {
                 read.zcount(self.keys.due(executor), "-inf", end);
             }
         }

@@ -16,6 +16,7 @@ use anyhow::Context;
 use tokio::sync::watch;
 
 pub use plugin::{Plugin, Retries};
+pub use scanner::executors_in;
 
 use crate::sandbox::Sandbox;
 use crate::task::report::PluginReport;

@@ -91,6 +91,14 @@ impl Plugin {
         Self::new(executor, dir, &manifest, program.into()).with_context(|| manifest_path.display().to_string())
     }
 
+    /// Checks all but the secrets, which only the daemon need have. Returns the component's digest.
+    pub fn check_files(manifest: &Path, component: &Path, sandbox: &Sandbox) -> anyhow::Result<String> {
+        let mut manifest = if manifest.exists() { Manifest::read(manifest)? } else { Manifest::default() };
+        manifest.secrets.clear();
+        let program = components::compile(component, sandbox)?;
+        Ok(Self::new("", Path::new(""), &manifest, program.into())?.program.digest_hex())
+    }
+
     pub async fn run(&self, sandbox: &Sandbox, attempt: Attempt, context: sandbox::Context) -> Report {
         sandbox.run(&self.program, &self.policy, &self.idle, attempt, context).await
     }

@@ -142,17 +142,22 @@ impl Scanner {
 
     /// A directory that cannot be read is most likely being replaced, so what is loaded stays.
     fn names(&mut self) -> Option<BTreeSet<Arc<str>>> {
-        let files = self.dir.read_dir().and_then(|entries| entries.collect::<Result<Vec<_>, _>>());
-        if let (Err(error), false) = (&files, self.unreadable) {
+        let names = executors_in(&self.dir);
+        if let (Err(error), false) = (&names, self.unreadable) {
             tracing::warn!("cannot read {} ({error}); the loaded plugins keep serving", self.dir.display());
         }
-        self.unreadable = files.is_err();
-        let name = |file: &std::fs::DirEntry| {
-            let file = file.file_name().into_string().ok().filter(|file| !file.starts_with('.'))?;
-            Some(file.strip_suffix(".wasm").or(file.strip_suffix(".toml"))?.into())
-        };
-        Some(files.ok()?.iter().filter(|file| file.file_name() != "ondue.toml").filter_map(name).collect())
+        self.unreadable = names.is_err();
+        names.ok()
     }
+}
+
+/// Hidden files are editors' and copies in progress.
+pub fn executors_in(dir: &Path) -> std::io::Result<BTreeSet<Arc<str>>> {
+    let name = |file: std::fs::DirEntry| {
+        let file = file.file_name().into_string().ok().filter(|file| !file.starts_with('.') && file != "ondue.toml")?;
+        Some(file.strip_suffix(".wasm").or(file.strip_suffix(".toml"))?.into())
+    };
+    dir.read_dir()?.filter_map(|file| file.map(name).transpose()).collect()
 }
 
 impl Executor {

@@ -98,7 +98,7 @@ impl tower_service::Service<Name> for Resolver {
 
 /// One attempt's way out.
 pub struct Outbound {
-    pub clients: Arc<Clients>,
+    pub clients: Option<Arc<Clients>>,
     pub policy: Arc<Policy>,
     pub output: Arc<Mutex<Output>>,
     pub traceparent: Option<String>,
@@ -158,12 +158,16 @@ impl WasiHttpHooks for Outbound {
             Ok(admitted) => admitted,
             Err(refusal) => return Box::new(std::future::ready(Err(refuse(refusal)))),
         };
+        let Some(clients) = &self.clients else {
+            let reason = format!("{} {} was not sent: pass --live to send it", request.method(), request.uri());
+            return Box::new(std::future::ready(Err(refuse((Error::HttpRequestDenied, reason)))));
+        };
         if let Some(Ok(traceparent)) = self.traceparent.as_deref().map(str::parse) {
             request.headers_mut().entry("traceparent").or_insert(traceparent);
         }
         let open = self.open.get_or_init(Arc::default).clone();
         let request = request.map(|body| bounded(body, Error::HttpRequestBodySize, ()));
-        let response = self.clients.get(reach).request(request);
+        let response = clients.get(reach).request(request);
         // The store owns this future and the body, so both end with the attempt.
         Box::new(async move {
             let wait = options.and_then(|options| {

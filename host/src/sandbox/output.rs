@@ -38,12 +38,13 @@ pub struct Output {
     unfinished: [Vec<u8>; 2],
     /// The latest lines, and whether each came from standard error.
     kept: VecDeque<(String, bool)>,
+    keeps_all: bool,
     /// The host's last refusal, which a guest may have seen only as an error code.
     pub refusal: Option<String>,
 }
 
 impl Output {
-    pub fn new(policy: &Arc<Policy>, attempt: &Attempt) -> Self {
+    pub fn new(policy: &Arc<Policy>, attempt: &Attempt, keeps_all: bool) -> Self {
         let names = [&attempt.queue, &attempt.executor, &attempt.id].map(Arc::clone);
         Self {
             policy: policy.clone(),
@@ -51,7 +52,7 @@ impl Output {
             lines: 0,
             bytes: 0,
             unfinished: Default::default(),
-            kept: VecDeque::new(),
+            kept: VecDeque::new(), keeps_all,
             refusal: None,
         }
     }
@@ -82,10 +83,11 @@ impl Output {
                 tracing::warn!(target: "guest", queue, executor, task, "the rest of this attempt's output is dropped");
             }
         }
-        if self.kept.len() == KEPT_LINES {
+        let (most_lines, most_bytes) = if self.keeps_all { (MOST_LINES, LINE_BYTES) } else { (KEPT_LINES, KEPT_LINE_BYTES) };
+        if self.kept.len() == most_lines {
             self.kept.pop_front();
         }
-        self.kept.push_back((clip(&text, KEPT_LINE_BYTES).into_owned(), from_stderr));
+        self.kept.push_back((clip(&text, most_bytes).into_owned(), from_stderr));
     }
 
     fn write(&mut self, stream: Stream, bytes: &[u8]) {

@@ -143,7 +143,7 @@ impl Sandbox {
     /// Every store is made here.
     fn instance(&self, policy: &Arc<Policy>, idle: &IdleInstances, attempt: Attempt, context: Context) -> Instance {
         let reused = (policy.reuse > 1).then(|| idle.0.lock().unwrap().pop()).flatten().map(|(instance, _)| instance);
-        let fresh_output = Output::new(policy, &attempt);
+        let fresh_output = Output::new(policy, &attempt, self.keeps_output);
         let output = match &reused {
             Some(instance) => {
                 *instance.store.data().output.lock().unwrap() = fresh_output;

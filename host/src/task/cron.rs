@@ -18,6 +18,7 @@ const GRACE_MS: u64 = 60_000;
 
 /// What becomes of the occurrences that fell while no daemon ran.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Missed {
     /// The latest one runs.
@@ -39,6 +40,7 @@ impl FromStr for Missed {
 
 /// A recurring task.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Cron {
     pub name: String,
@@ -48,6 +50,7 @@ pub struct Cron {
     pub zone: String,
     pub missed: Missed,
     pub executor: String,
+    #[cfg_attr(feature = "daemon", schema(value_type = Value))]
     pub param: Box<RawValue>,
 }
 
@@ -123,6 +126,11 @@ impl Timetable {
                 None => return to_ms(instant),
             }
         }
+    }
+
+    /// Every occurrence after `ms`.
+    pub fn times_after(&self, ms: u64) -> impl Iterator<Item = u64> {
+        std::iter::successors(self.after(ms), |ms| self.after(*ms))
     }
 
     fn is_repeat(&self, wall: DateTime, offset: jiff::tz::Offset) -> bool {

@@ -27,6 +27,10 @@ impl Key {
         Self(last.to_be_bytes())
     }
 
+    pub fn parse(text: &str) -> Option<Self> {
+        BASE32.decode(text.as_bytes()).ok()?.try_into().ok().map(Self)
+    }
+
     /// For tokens and request ids.
     pub fn random() -> Self {
         Self(rand::random())

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -17,7 +16,8 @@ const JDK_STRING: u8 = 0x74;
 const JDK_LONG_STRING: u8 = 0x7C;
 
 /// A member of the producers' sorted set, as it was written.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(into = "MemberFields")]
 pub struct Member {
     pub bytes: Vec<u8>,
     pub score: f64,
@@ -101,20 +101,28 @@ impl Member {
     }
 }
 
-/// As `member` where the bytes are text, and as `member_base64` where they are not.
-impl Serialize for Member {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(Some(2))?;
-        match str::from_utf8(&self.bytes) {
-            Ok(text) => map.serialize_entry("member", text)?,
-            Err(_) => map.serialize_entry("member_base64", &data_encoding::BASE64.encode(&self.bytes))?,
+/// A member as JSON.
+#[derive(Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
+pub struct MemberFields {
+    /// What a producer put in the sorted set, for a task that came that way.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    member: Option<String>,
+    /// The same, where it is not text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    member_base64: Option<String>,
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<f64>))]
+    score: Option<serde_json::Number>,
+}
+
+impl From<Member> for MemberFields {
+    fn from(Member { bytes, score }: Member) -> Self {
+        let is_whole = score.fract() == 0.0 && score.abs() < 9e18;
+        let score = if is_whole { Some((score as i64).into()) } else { serde_json::Number::from_f64(score.clamp(f64::MIN, f64::MAX)) };
+        match String::from_utf8(bytes) {
+            Ok(text) => Self { member: Some(text), member_base64: None, score },
+            Err(error) => Self { member: None, member_base64: Some(data_encoding::BASE64.encode(error.as_bytes())), score },
         }
-        if self.score.fract() == 0.0 && self.score.abs() < 9e18 {
-            map.serialize_entry("score", &(self.score as i64))?;
-        } else {
-            map.serialize_entry("score", &self.score.clamp(f64::MIN, f64::MAX))?;
-        }
-        map.end()
     }
 }
 

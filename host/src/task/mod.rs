@@ -14,7 +14,7 @@ pub mod text;
 pub mod time;
 
 pub use key::Key;
-pub use new::{NewTask, When};
+pub use new::{NewTask, When, is_traceparent};
 pub use stored::{Failure, State, Task};
 
 /// The largest `param` or result.

@@ -8,6 +8,7 @@ use super::State;
 
 /// A live daemon.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Daemon {
     pub id: String,
@@ -20,6 +21,7 @@ pub struct Daemon {
 
 /// One executor on one daemon.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct PluginReport {
@@ -35,6 +37,7 @@ pub struct PluginReport {
 
 /// Why a due task has not started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Waiting {
@@ -59,6 +62,7 @@ impl Waiting {
 
 /// Tasks by state. `done` is every completion ever; the others count what is stored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 pub struct Counts {
     pub incoming: u64,
     pub scheduled: u64,
@@ -82,6 +86,7 @@ impl Counts {
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct ExecutorStats {
     #[serde(flatten)]
@@ -94,6 +99,7 @@ pub struct ExecutorStats {
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Stats {
     pub queue: String,
@@ -103,6 +109,8 @@ pub struct Stats {
     #[serde(flatten)]
     pub counts: Counts,
     pub executors: BTreeMap<String, ExecutorStats>,
+    /// When the soonest incoming member is due.
+    pub next_incoming_ms: Option<u64>,
     /// How many of the soonest incoming members were decoded for the executors' `incoming` counts.
     pub incoming_decoded: u64,
     /// Incoming members whose score can only be micro- or nanoseconds. They never fall due.

@@ -11,22 +11,45 @@ use super::{Invalid, NewTask, When};
 /// The largest `param`, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = super::MAX_JSON_BYTES + (16 << 10);
 
-/// Fields that take a string or a number are kept as written, so that no number is rounded.
+/// A task to add. It is due at once unless `in` or `at` says otherwise.
+// Fields that take a string or a number are kept as written, so that no number is rounded.
 #[derive(Deserialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
+#[cfg_attr(feature = "daemon", schema(example = json!({ "executor": "echo", "param": 1, "in": "30m" })))]
 #[serde(deny_unknown_fields)]
 pub struct TaskRequest<'a> {
     executor: String,
     #[serde(borrow)]
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<Value>))]
     param: Option<&'a RawValue>,
     #[serde(rename = "in")]
+    /// Due after this long, such as `90s`, `1h30m` or `2 days`.
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<String>))]
     delay: Option<&'a RawValue>,
+    /// Due at this time: RFC 3339, epoch seconds or milliseconds, or `2027-03-01 09:00` with `tz`.
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<StringOrNumber>))]
     at: Option<&'a RawValue>,
     tz: Option<String>,
+    /// Your own key for the task.
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<StringOrNumber>))]
     id: Option<&'a RawValue>,
+    /// An executor runs a group's tasks in due order.
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<StringOrNumber>))]
     group: Option<&'a RawValue>,
+    /// The task is dead if it has not started this long after its due time.
+    #[cfg_attr(feature = "daemon", schema(value_type = Option<String>))]
     expires: Option<&'a RawValue>,
     replace: Option<bool>,
     traceparent: Option<String>,
+}
+
+/// For the OpenAPI document.
+#[cfg(feature = "daemon")]
+#[derive(Deserialize, utoipa::ToSchema)]
+#[serde(untagged)]
+pub enum StringOrNumber {
+    String(String),
+    Number(f64),
 }
 
 /// What a request's own fields override.

@@ -10,6 +10,7 @@ use super::Invalid;
 
 /// Where a task is in its life. An accepted task is always in exactly one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     /// Still in the producers' sorted set.
@@ -60,6 +61,7 @@ impl FromStr for State {
 
 /// A stored task. Times are milliseconds since the Unix epoch, by Redis's clock.
 #[derive(Debug, Clone, Default, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Task {
     /// Empty for an incoming task without a `taskId`.
@@ -67,7 +69,9 @@ pub struct Task {
     /// Empty for a member that could not be decoded.
     pub executor: String,
     pub state: State,
+    #[cfg_attr(feature = "daemon", schema(value_type = Value))]
     pub param: Box<RawValue>,
+    #[cfg_attr(feature = "daemon", schema(value_type = Value))]
     pub result: Option<Box<RawValue>>,
     /// Why the task is dead or cancelled, or why its last attempt failed.
     pub error: Option<String>,
@@ -75,6 +79,8 @@ pub struct Task {
     pub lost_leases: u32,
     /// When the next attempt is due, or the last one was.
     pub due_ms: u64,
+    /// When the first attempt was due.
+    pub first_due_ms: Option<u64>,
     pub started_ms: Option<u64>,
     pub finished_ms: Option<u64>,
     /// When the task is dead if it has not started.
@@ -90,17 +96,27 @@ pub struct Task {
     /// Its marker, if it has one, is no longer consulted.
     #[serde(skip)]
     pub(crate) admitted: bool,
-    /// Why a due task has not started. Only [`Queue::show`](crate::Queue::show) fills this in.
+    /// Why a due task has not started. A listing leaves this out.
     pub waiting: Option<super::report::Waiting>,
     /// The latest failed attempts, oldest first.
     pub failures: Vec<Failure>,
     /// What a producer put in the sorted set, for a task that came that way.
     #[serde(flatten)]
+    #[cfg_attr(feature = "daemon", schema(value_type = super::member::MemberFields))]
     pub member: Option<super::member::Member>,
+}
+
+impl Task {
+    /// The bytes in its parts that can be large.
+    pub fn size(&self) -> usize {
+        let json = |json: &RawValue| json.get().len();
+        json(&self.param) + self.result.as_deref().map_or(0, json) + self.member.as_ref().map_or(0, |member| member.bytes.len())
+    }
 }
 
 /// A failed attempt.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Failure {
     pub at_ms: u64,

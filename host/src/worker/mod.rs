@@ -67,11 +67,7 @@ impl Worker {
         plugins: watch::Receiver<Arc<Plugins>>,
     ) -> Arc<Self> {
         // Guests' reads must not queue ahead of renewals.
-        let reads = queue.for_daemon();
-        let state: StateReader = Arc::new(move |executor, key| {
-            let reads = reads.clone();
-            Box::pin(async move { reads.read_state(&executor, &key).await.map_err(|error| error.to_string()) })
-        });
+        let state = state_reader(queue.on_own_connection(None));
         let (ended, ended_receiver) = mpsc::unbounded_channel();
         Arc::new(Self {
             name: queue.name().into(),
@@ -123,6 +119,13 @@ impl Worker {
         self.unanswered.lock().unwrap()[which as usize] = None;
         answer
     }
+}
+
+pub fn state_reader(queue: Queue) -> StateReader {
+    Arc::new(move |executor, key| {
+        let queue = queue.clone();
+        Box::pin(async move { queue.read_state(&executor, &key).await.map_err(|error| error.to_string()) })
+    })
 }
 
 #[derive(Clone, Copy)]

@@ -1,0 +1,174 @@
+//! `ondue doctor`: what is wrong with Redis, the queues and the plugins, and what to do about it.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::print::{self, Format};
+use super::settings::{Directories, File, Target};
+use super::{Exit, Outcome};
+use crate::registry::Plugin;
+use crate::sandbox::Sandbox;
+use crate::{Cursor, Filter, Queue, State, Stats, Waiting};
+
+/// Members are decoded one by one, so only the soonest are looked at.
+const MEMBERS_CHECKED: usize = 20_000;
+const YEAR_MS: u64 = 365 * 86_400_000;
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    directories: Directories,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize, Clone, Copy, PartialEq, Debug)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Warning,
+    Problem,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    about: String,
+    finding: String,
+}
+
+#[derive(Default)]
+struct Findings {
+    about: String,
+    all: Vec<Finding>,
+}
+
+impl Findings {
+    fn add(&mut self, level: Level, finding: String) {
+        self.all.push(Finding { level, about: self.about.clone(), finding });
+    }
+}
+
+impl Doctor {
+    pub async fn run(self) -> Outcome {
+        let (file, mut findings) = (File::find()?, Findings::default());
+        for (name, queue) in self.target.connect_each(&file).await {
+            findings.about = format!("queue {name}");
+            if let Err(error) = async { check_queue(&queue?, &mut findings).await }.await {
+                findings.add(Level::Problem, error.to_string());
+            }
+        }
+        self.check_plugin_files(&file, &mut findings)?;
+
+        let has_problem = findings.all.iter().any(|finding| finding.level == Level::Problem);
+        if self.format.json {
+            findings.all.iter().try_for_each(print::json)?;
+        } else {
+            print::table(None, findings.all.into_iter().map(|it| [format!("{:?}", it.level).to_lowercase(), it.about, it.finding]))?;
+        }
+        Ok(if has_problem { Exit::Failure } else { Exit::Success })
+    }
+
+    fn check_plugin_files(&self, file: &File, findings: &mut Findings) -> anyhow::Result<()> {
+        let dir = self.directories.plugins(file);
+        findings.about = dir.display().to_string();
+        // A machine that only produces has none.
+        let Ok(executors) = crate::registry::executors_in(&dir) else { return Ok(()) };
+        let sandbox = Sandbox::new(1, self.directories.cache(file).as_deref())?;
+        let errors: Vec<_> = executors.iter().filter_map(|executor| Plugin::load(&dir, executor, &sandbox).err()).collect();
+        findings.add(Level::Ok, format!("{} would load", print::count((executors.len() - errors.len()) as u64, "plugin")));
+        errors.into_iter().for_each(|error| findings.add(Level::Problem, format!("would not load: {error:#}")));
+        Ok(())
+    }
+}
+
+async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()> {
+    check_server(queue, findings).await?;
+    let stats = queue.stats().await?;
+    check_members(queue, &stats, findings).await?;
+
+    let daemons = queue.daemons().await?;
+    match daemons.len() as u64 {
+        0 => findings.add(Level::Warning, "no daemon serves it: start one with `ondue run`".into()),
+        live => findings.add(Level::Ok, format!("{} live", print::count(live, "daemon"))),
+    }
+    let plugins = || daemons.iter().flat_map(|daemon| daemon.plugins.iter().map(move |plugin| (daemon, plugin)));
+    for (daemon, error) in plugins().filter_map(|(daemon, plugin)| Some((daemon, plugin.error.as_ref()?))) {
+        findings.add(Level::Problem, format!("a plugin does not load on {}: {error}", daemon.id));
+    }
+    let served: BTreeSet<&str> = plugins().filter(|(_, plugin)| plugin.digest.is_some()).map(|(_, plugin)| plugin.executor.as_str()).collect();
+    for (name, executor) in &stats.executors {
+        let pending = executor.counts.scheduled + executor.counts.incoming;
+        if pending > 0 && !daemons.is_empty() && !served.contains(name.as_str()) {
+            let level = if executor.waiting == Some(Waiting::NoPlugin) { Level::Problem } else { Level::Warning };
+            let nearest = print::nearest(name, served.iter().copied()).map(|other| format!(" (the nearest is {other})")).unwrap_or_default();
+            findings.add(level, format!("{name} has {} and no plugin: add {name}.wasm{nearest}", print::count(pending, "task")));
+        }
+        if executor.paused {
+            findings.add(Level::Warning, format!("{name} is paused: `ondue resume {name}`"));
+        }
+    }
+    if stats.intake_paused {
+        findings.add(Level::Warning, "the intake is paused: `ondue resume --intake`".into());
+    }
+    if stats.counts.dead > 0 {
+        findings.add(Level::Warning, format!("{}: see `ondue list --state dead`", print::count(stats.counts.dead, "dead task")));
+    }
+    Ok(())
+}
+
+async fn check_server(queue: &Queue, findings: &mut Findings) -> crate::Result<()> {
+    let server = queue.server_info().await?;
+    let mut judge = |is_bad: bool, level, fact: String, remedy: &str| match is_bad {
+        true => findings.add(level, format!("{fact}: {remedy}")),
+        false => findings.add(Level::Ok, fact),
+    };
+    judge(server.is_too_old(), Level::Problem, format!("Redis {} at {}", server.version, queue.server()), "upgrade to 6.2 or newer");
+    let policy = format!("maxmemory-policy is {}", server.eviction_policy);
+    judge(server.may_evict_tasks(), Level::Problem, policy, "it may evict pending tasks, so set it to noeviction");
+    let used = format!("{} of memory is in use", bytesize::ByteSize(server.used_memory));
+    judge(server.is_nearly_full(), Level::Problem, used, "adds fail at maxmemory, so raise it or delete dead tasks");
+    let persistence = format!("the append-only file is {}, with {}", if server.append_only { "on" } else { "off" }, print::count(server.replicas.into(), "replica"));
+    judge(!server.append_only, Level::Warning, persistence, "a restart loses the tasks since the last snapshot, so set appendonly yes");
+
+    let local_ms = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+    let (before, redis_ms, after) = (local_ms(), queue.now_ms().await? as i64, local_ms());
+    let offset = redis_ms - redis_ms.clamp(before, after.max(before));
+    let clock = format!("Redis's clock is {offset:+} ms from this machine's");
+    judge(offset.abs() > 1000, Level::Warning, clock, "Redis's decides what is due, so check NTP on both");
+    Ok(())
+}
+
+async fn check_members(queue: &Queue, stats: &Stats, findings: &mut Findings) -> crate::Result<()> {
+    let (filter, mut cursor) = (Filter::default().state(State::Incoming), Some(Cursor::default()));
+    let (mut seen, mut undecodable, mut first_error, mut misdated) = (0, 0, None, 0);
+    while let Some(from) = cursor.filter(|_| seen < MEMBERS_CHECKED) {
+        let page = queue.scan(&filter, from, MEMBERS_CHECKED - seen).await?;
+        (cursor, seen) = (page.next, seen + page.tasks.len());
+        for task in page.tasks {
+            undecodable += u64::from(task.error.is_some());
+            first_error = first_error.or(task.error);
+            misdated += u64::from(task.due_ms <= crate::task::time::LAST_MS && task.due_ms.abs_diff(stats.now_ms) > 10 * YEAR_MS);
+        }
+    }
+    let members = |count| print::count(count, "member");
+    match first_error {
+        Some(error) => findings.add(Level::Problem, format!("{} cannot be decoded and will be dead when due; the first: {error}", members(undecodable))),
+        None => findings.add(Level::Ok, format!("{seen} of {} decoded", members(stats.counts.incoming))),
+    }
+    if stats.implausible_scores > 0 {
+        let fact = format!("{} scored in micro- or nanoseconds will never fall due", members(stats.implausible_scores));
+        findings.add(Level::Problem, format!("{fact}: ZADD them again in seconds or milliseconds"));
+    }
+    if misdated > 0 {
+        findings.add(Level::Warning, format!("{} dated over ten years from now: a score is a time, not a delay", members(misdated)));
+    }
+    if queue.has_only_jdk_key().await? {
+        findings.add(Level::Problem, "producers write this name as the JDK serializes it: pass --key-encoding jdk".into());
+    }
+    Ok(())
+}
