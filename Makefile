@@ -2,19 +2,23 @@
 # that wasmtime is compiled only once.
 
 EXAMPLES := $(notdir $(wildcard examples/rust/*))
-WASM := target/wasm32-wasip2/plugin
 CARGO_FLAGS := --release --workspace --locked
+TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
+SEED ?= 1
 
-.PHONY: build demo test bench
+# The tests that are about ondue and Redis together.
+ON_ANY_REDIS := $(TEST) --test behaviour -- --test-threads 4 --skip authoring:: --skip languages:: $(ONLY)
+
+.PHONY: build demo test test-cluster test-servers test-packages chaos bench lint dist components test-tools
 
 ## The binary as target/release/ondue, and the Rust examples as plugins/<name>.wasm
 build:
 	@scripts/need rust
 	cargo build $(CARGO_FLAGS) --bin ondue
 	cargo build --locked --profile plugin --target wasm32-wasip2 $(addprefix -p ,$(EXAMPLES) probe)
-	@for name in $(EXAMPLES); do \
-	  built=$(WASM)/$$(echo $$name | tr - _).wasm; \
-	  cmp -s $$built plugins/$$name.wasm || { cp $$built plugins/.new && mv plugins/.new plugins/$$name.wasm; }; \
+	@mkdir -p plugins && for name in $(EXAMPLES); do \
+	  built=target/wasm32-wasip2/plugin/$$(echo $$name | tr - _).wasm; \
+	  cmp -s $$built plugins/$$name.wasm || { cp $$built plugins/.new && mv plugins/.new plugins/$$name.wasm; } || exit 1; \
 	done
 
 ## The main job, from end to end
@@ -22,7 +26,53 @@ demo: build
 	@scripts/need redis
 	@scripts/demo
 
-## Every test. ONLY=text runs those with that text in their names.
-test: build
-	@scripts/need redis openssl faketime java
-	cargo test $(CARGO_FLAGS) --no-fail-fast -- --test-threads 4 $(ONLY)
+## Every test. ONLY=text runs the Rust tests with that text in their names.
+test: test-tools components
+	$(TEST) -- --test-threads 4 $(ONLY)
+ifndef ONLY
+	scripts/check-sdks test
+endif
+
+## The behaviour tests, each on a Cluster of three primaries
+test-cluster: test-tools
+	TEST_CLUSTER=1 $(ON_ANY_REDIS)
+
+## The behaviour tests on Redis 6.2, Redis 8 and Valkey
+test-servers: test-tools
+	@scripts/need other-servers
+	for server in target/tools/servers/*/bin/redis-server; do TEST_REDIS_SERVER=$$PWD/$$server $(ON_ANY_REDIS) || exit 1; done
+
+## That `cargo install`, from git and from the package, and the archive each run the main job outside the checkout
+test-packages: dist
+	@scripts/need redis
+	scripts/test-packages
+
+## The fault campaign. SHORT=1 gives the form that CI runs.
+chaos: build
+	@scripts/need redis faketime
+	cargo build $(CARGO_FLAGS) --bin chaos
+	target/release/chaos $(if $(SHORT),15000 1,200000 3) $(SEED)
+
+## ondue beside its peers. SECTIONS="drain lateness" runs some of it.
+bench: build components
+	@scripts/need redis node
+	cd tests/bench/bullmq && npm ci --silent
+	cargo build --release --locked --manifest-path tests/bench/peers/Cargo.toml --target-dir target
+	cargo build $(CARGO_FLAGS) --bin bench
+	target/release/bench $(SECTIONS)
+
+## Formatters, linters and type checkers, for every language here
+lint:
+	scripts/lint
+
+## An archive with the binary and the ready-made plugins, in dist/
+dist: build
+	scripts/dist
+
+components:
+	@scripts/need rust
+	scripts/build-components
+
+test-tools: build
+	@scripts/need redis openssl faketime java node python chromium schemathesis
+	@[ tests/browser/node_modules -nt tests/browser/package-lock.json ] || (cd tests/browser && npm ci --silent)

@@ -1,6 +1,7 @@
 //! What the tests, the fault campaign and the benchmark share: real Redis servers, the real binary and real
 //! components, each started for the occasion on loopback.
 
+pub mod api;
 pub mod daemon;
 pub mod mock;
 pub mod process;

@@ -44,8 +44,15 @@ pub struct CronRequest {
 /// Store a recurring task, in place of any with its name
 #[utoipa::path(put, path = "/v1/crons/{name}", operation_id = "set_cron", params(("name" = String, Path), QueueName), request_body = CronRequest, responses((status = 200, description = "Stored", body = StoredCron), Problem))]
 pub async fn set(Chosen(queue): Chosen, Name(name): Name, body: Body) -> Answer<Json<StoredCron>> {
-    let CronRequest { expression, executor, param, zone, missed } = extract::object(&extract::text(body, MAX_REQUEST_BYTES).await?)?;
-    queue.set_cron(&Cron::new(&name, expression, NewTask::raw(executor, param)).zone(zone.unwrap_or("UTC".into())).missed(missed)).await?;
+    let CronRequest { expression, executor, param, zone, missed } =
+        extract::object(&extract::text(body, MAX_REQUEST_BYTES).await?)?;
+    queue
+        .set_cron(
+            &Cron::new(&name, expression, NewTask::raw(executor, param))
+                .zone(zone.unwrap_or("UTC".into()))
+                .missed(missed),
+        )
+        .await?;
     queue.cron(&name).await?.map(Json).ok_or_else(unknown)
 }
 
@@ -67,7 +74,11 @@ pub struct Upcoming {
 
 /// A recurring task's next times
 #[utoipa::path(get, path = "/v1/crons/{name}/next", operation_id = "next_times", params(("name" = String, Path), QueueName, Upcoming), responses((status = 200, description = "RFC 3339 times", body = Vec<String>), Problem))]
-pub async fn next(Chosen(queue): Chosen, Name(name): Name, Query(Upcoming { after, count }): Query<Upcoming>) -> Answer<Json<Vec<String>>> {
+pub async fn next(
+    Chosen(queue): Chosen,
+    Name(name): Name,
+    Query(Upcoming { after, count }): Query<Upcoming>,
+) -> Answer<Json<Vec<String>>> {
     if count > Some(MOST_TIMES) {
         return Err(Invalid(format!("count must be at most {MOST_TIMES}")).into());
     }

@@ -35,8 +35,11 @@ impl FromRequestParts<Arc<Api>> for Chosen {
         match (name, api.queues.as_slice()) {
             (None, [only]) => Ok(Self(only.clone())),
             (None, _) => Err(Invalid("this daemon serves several queues: name one with ?queue=".into()).into()),
-            (Some(name), queues) => (queues.iter().find(|queue| queue.name() == name).cloned().map(Self))
-                .ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, "this daemon does not serve that queue: see /v1/queues")),
+            (Some(name), queues) => {
+                (queues.iter().find(|queue| queue.name() == name).cloned().map(Self)).ok_or_else(|| {
+                    Problem::new(StatusCode::NOT_FOUND, "this daemon does not serve that queue: see /v1/queues")
+                })
+            }
         }
     }
 }
@@ -58,18 +61,23 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
-        Ok(Self(axum::extract::Path::from_request_parts(parts, state).await.map_err(|error| Invalid(error.body_text()))?.0))
+        Ok(Self(
+            axum::extract::Path::from_request_parts(parts, state).await.map_err(|error| Invalid(error.body_text()))?.0,
+        ))
     }
 }
 
 /// The body as text, whatever its content type says: `curl -d` calls JSON a form.
 pub async fn text(body: Body, most: usize) -> Answer<String> {
-    let too_large = || Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over the limit of {most} bytes"));
+    let too_large =
+        || Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over the limit of {most} bytes"));
     if body.size_hint().lower() > most as u64 {
         return Err(too_large());
     }
     let bytes = match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, most).collect()).await {
-        Err(_) => return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_TIMEOUT:?}"))),
+        Err(_) => {
+            return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_TIMEOUT:?}")));
+        }
         Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large()),
         Ok(read) => read.map_err(|error| Invalid(error.to_string()))?.to_bytes(),
     };

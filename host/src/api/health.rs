@@ -33,7 +33,10 @@ pub async fn metrics(State(api): Shared) -> impl IntoResponse {
     let (_, stats) = match &mut *last {
         Some(last) => last,
         None => {
-            let each = api.queues.iter().map(async |queue| tokio::time::timeout(REDIS_TIMEOUT, queue.stats()).await.ok()?.ok());
+            let each = api
+                .queues
+                .iter()
+                .map(async |queue| tokio::time::timeout(REDIS_TIMEOUT, queue.stats()).await.ok()?.ok());
             let stats = futures_util::future::join_all(each).await;
             last.insert((Instant::now(), stats))
         }
@@ -62,19 +65,27 @@ fn registry(api: &Api, stats: &[Option<Stats>]) -> Registry {
         up.get_or_create(&vec![queue.clone()]).set(stats.is_some().into());
         let Some(stats) = stats else { continue };
         let count = |executor: &str, state: &str, count: u64| {
-            tasks.get_or_create(&vec![queue.clone(), label("executor", executor), label("state", state)]).inc_by(count as i64);
+            tasks
+                .get_or_create(&vec![queue.clone(), label("executor", executor), label("state", state)])
+                .inc_by(count as i64);
         };
         let note_due = |executor: &str, due_ms: Option<u64>| {
             let gauge = oldest.get_or_create(&vec![queue.clone(), label("executor", executor)]);
             gauge.set(gauge.get().max(due_ms.map_or(0, |due| stats.now_ms.saturating_sub(due) / 1000) as i64));
         };
         count(OTHER, "incoming", stats.counts.incoming);
-        count(OTHER, "dead", stats.counts.dead - stats.executors.values().map(|executor| executor.counts.dead).sum::<u64>());
+        count(
+            OTHER,
+            "dead",
+            stats.counts.dead - stats.executors.values().map(|executor| executor.counts.dead).sum::<u64>(),
+        );
         note_due(OTHER, stats.next_incoming_ms);
         for (name, executor) in &stats.executors {
             let name = if plugins.entries.contains_key(name.as_str()) { name } else { OTHER };
             let counts = executor.counts;
-            [("scheduled", counts.scheduled), ("running", counts.running), ("dead", counts.dead)].iter().for_each(|(state, n)| count(name, state, *n));
+            [("scheduled", counts.scheduled), ("running", counts.running), ("dead", counts.dead)]
+                .iter()
+                .for_each(|(state, n)| count(name, state, *n));
             note_due(name, executor.next_due_ms);
         }
     }

@@ -95,7 +95,9 @@ fn router(api: Arc<Api>) -> Router {
         .split_for_parts();
     guarded
         .route("/openapi.json", get(async move || Json(document)))
-        .method_not_allowed_fallback(async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method"))
+        .method_not_allowed_fallback(async || {
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method")
+        })
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "no such path: see /openapi.json"))
         .layer(axum::middleware::from_fn_with_state(api.clone(), authenticate))
         .route("/healthz", get(async || "ok\n"))
@@ -106,11 +108,13 @@ fn router(api: Arc<Api>) -> Router {
 }
 
 async fn authenticate(State(api): Shared, request: Request, next: Next) -> Response {
-    let credentials = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let credentials =
+        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let token = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
     if token.is_some_and(|token| Sha256::digest(token).as_slice().ct_eq(&api.token_digest).into()) {
         return next.run(request).await;
     }
-    let problem = Problem::new(StatusCode::UNAUTHORIZED, "send the daemon's ONDUE_TOKEN as Authorization: Bearer <token>");
+    let problem =
+        Problem::new(StatusCode::UNAUTHORIZED, "send the daemon's ONDUE_TOKEN as Authorization: Bearer <token>");
     ([(header::WWW_AUTHENTICATE, "Bearer")], problem).into_response()
 }

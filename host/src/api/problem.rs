@@ -79,7 +79,11 @@ impl utoipa::IntoResponses for Problem {
             (503, "Redis did not answer or refused; a change may have been made"),
             (507, "Redis is full"),
         ];
-        let response = |meaning| ResponseBuilder::new().description(meaning).content(MEDIA_TYPE, Content::new(Some(Ref::from_schema_name("Problem"))));
+        let response = |meaning| {
+            ResponseBuilder::new()
+                .description(meaning)
+                .content(MEDIA_TYPE, Content::new(Some(Ref::from_schema_name("Problem"))))
+        };
         meanings.into_iter().map(|(status, meaning)| (status.to_string(), response(meaning).into())).collect()
     }
 }

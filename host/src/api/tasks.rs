@@ -26,7 +26,10 @@ const PAGE_BYTES: usize = 4 << 20;
 
 /// A task continues the request's trace, unless it names its own.
 fn defaults(headers: &HeaderMap) -> Defaults {
-    let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok()).filter(|text| crate::task::is_traceparent(text));
+    let traceparent = headers
+        .get("traceparent")
+        .and_then(|value| value.to_str().ok())
+        .filter(|text| crate::task::is_traceparent(text));
     Defaults { traceparent: traceparent.map(str::to_owned), ..Defaults::default() }
 }
 
@@ -42,12 +45,21 @@ pub async fn add(Chosen(queue): Chosen, headers: HeaderMap, body: Body) -> Answe
 
 /// Add up to 10,000 tasks; if one is not valid, none is added
 #[utoipa::path(post, path = "/v1/bulk/add", params(QueueName), request_body = Vec<TaskRequest>, responses((status = 200, description = "An answer for each task, in order", body = Vec<Added>), Problem))]
-pub async fn add_many(Shared(api): super::Shared, Chosen(queue): Chosen, headers: HeaderMap, body: Body) -> Answer<Json<Vec<Added>>> {
+pub async fn add_many(
+    Shared(api): super::Shared,
+    Chosen(queue): Chosen,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Json<Vec<Added>>> {
     let _room = api.bulk_bodies.acquire().await;
     let text = extract::text(body, BULK_BYTES).await?;
-    let requests: Vec<&RawValue> = serde_json::from_str(&text).map_err(|error| Invalid(format!("the body must be a JSON array of tasks: {error}")))?;
+    let requests: Vec<&RawValue> = serde_json::from_str(&text)
+        .map_err(|error| Invalid(format!("the body must be a JSON array of tasks: {error}")))?;
     if requests.len() > BULK_TASKS {
-        return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("{} tasks are over the limit of {BULK_TASKS}", requests.len())));
+        return Err(Problem::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("{} tasks are over the limit of {BULK_TASKS}", requests.len()),
+        ));
     }
     let defaults = defaults(&headers);
     let task = |(index, json): (usize, &&RawValue)| {
@@ -68,7 +80,11 @@ pub struct Waiting {
 
 /// Show a task
 #[utoipa::path(get, path = "/v1/tasks/{id}", params(("id" = String, Path), QueueName, Waiting), responses((status = 200, description = "The task", body = Task), Problem))]
-pub async fn show(Chosen(queue): Chosen, Name(id): Name, Query(Waiting { wait }): Query<Waiting>) -> Answer<Json<Task>> {
+pub async fn show(
+    Chosen(queue): Chosen,
+    Name(id): Name,
+    Query(Waiting { wait }): Query<Waiting>,
+) -> Answer<Json<Task>> {
     if let Some(wait) = wait
         && let Ok(finished) = tokio::time::timeout(parse_duration(&wait)?.min(LONGEST_WAIT), queue.wait(&id)).await
     {

@@ -68,7 +68,10 @@ impl Doctor {
         if self.format.json {
             findings.all.iter().try_for_each(print::json)?;
         } else {
-            print::table(None, findings.all.into_iter().map(|it| [format!("{:?}", it.level).to_lowercase(), it.about, it.finding]))?;
+            print::table(
+                None,
+                findings.all.into_iter().map(|it| [format!("{:?}", it.level).to_lowercase(), it.about, it.finding]),
+            )?;
         }
         Ok(if has_problem { Exit::Failure } else { Exit::Success })
     }
@@ -79,8 +82,10 @@ impl Doctor {
         // A machine that only produces has none.
         let Ok(executors) = crate::registry::executors_in(&dir) else { return Ok(()) };
         let sandbox = Sandbox::new(1, self.directories.cache(file).as_deref())?;
-        let errors: Vec<_> = executors.iter().filter_map(|executor| Plugin::load(&dir, executor, &sandbox).err()).collect();
-        findings.add(Level::Ok, format!("{} would load", print::count((executors.len() - errors.len()) as u64, "plugin")));
+        let errors: Vec<_> =
+            executors.iter().filter_map(|executor| Plugin::load(&dir, executor, &sandbox).err()).collect();
+        findings
+            .add(Level::Ok, format!("{} would load", print::count((executors.len() - errors.len()) as u64, "plugin")));
         errors.into_iter().for_each(|error| findings.add(Level::Problem, format!("would not load: {error:#}")));
         Ok(())
     }
@@ -100,13 +105,19 @@ async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()
     for (daemon, error) in plugins().filter_map(|(daemon, plugin)| Some((daemon, plugin.error.as_ref()?))) {
         findings.add(Level::Problem, format!("a plugin does not load on {}: {error}", daemon.id));
     }
-    let served: BTreeSet<&str> = plugins().filter(|(_, plugin)| plugin.digest.is_some()).map(|(_, plugin)| plugin.executor.as_str()).collect();
+    let served: BTreeSet<&str> =
+        plugins().filter(|(_, plugin)| plugin.digest.is_some()).map(|(_, plugin)| plugin.executor.as_str()).collect();
     for (name, executor) in &stats.executors {
         let pending = executor.counts.scheduled + executor.counts.incoming;
         if pending > 0 && !daemons.is_empty() && !served.contains(name.as_str()) {
             let level = if executor.waiting == Some(Waiting::NoPlugin) { Level::Problem } else { Level::Warning };
-            let nearest = print::nearest(name, served.iter().copied()).map(|other| format!(" (the nearest is {other})")).unwrap_or_default();
-            findings.add(level, format!("{name} has {} and no plugin: add {name}.wasm{nearest}", print::count(pending, "task")));
+            let nearest = print::nearest(name, served.iter().copied())
+                .map(|other| format!(" (the nearest is {other})"))
+                .unwrap_or_default();
+            findings.add(
+                level,
+                format!("{name} has {} and no plugin: add {name}.wasm{nearest}", print::count(pending, "task")),
+            );
         }
         if executor.paused {
             findings.add(Level::Warning, format!("{name} is paused: `ondue resume {name}`"));
@@ -116,7 +127,10 @@ async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()
         findings.add(Level::Warning, "the intake is paused: `ondue resume --intake`".into());
     }
     if stats.counts.dead > 0 {
-        findings.add(Level::Warning, format!("{}: see `ondue list --state dead`", print::count(stats.counts.dead, "dead task")));
+        findings.add(
+            Level::Warning,
+            format!("{}: see `ondue list --state dead`", print::count(stats.counts.dead, "dead task")),
+        );
     }
     Ok(())
 }
@@ -127,13 +141,27 @@ async fn check_server(queue: &Queue, findings: &mut Findings) -> crate::Result<(
         true => findings.add(level, format!("{fact}: {remedy}")),
         false => findings.add(Level::Ok, fact),
     };
-    judge(server.is_too_old(), Level::Problem, format!("Redis {} at {}", server.version, queue.server()), "upgrade to 6.2 or newer");
+    judge(
+        server.is_too_old(),
+        Level::Problem,
+        format!("Redis {} at {}", server.version, queue.server()),
+        "upgrade to 6.2 or newer",
+    );
     let policy = format!("maxmemory-policy is {}", server.eviction_policy);
     judge(server.may_evict_tasks(), Level::Problem, policy, "it may evict pending tasks, so set it to noeviction");
     let used = format!("{} of memory is in use", bytesize::ByteSize(server.used_memory));
     judge(server.is_nearly_full(), Level::Problem, used, "adds fail at maxmemory, so raise it or delete dead tasks");
-    let persistence = format!("the append-only file is {}, with {}", if server.append_only { "on" } else { "off" }, print::count(server.replicas.into(), "replica"));
-    judge(!server.append_only, Level::Warning, persistence, "a restart loses the tasks since the last snapshot, so set appendonly yes");
+    let persistence = format!(
+        "the append-only file is {}, with {}",
+        if server.append_only { "on" } else { "off" },
+        print::count(server.replicas.into(), "replica")
+    );
+    judge(
+        !server.append_only,
+        Level::Warning,
+        persistence,
+        "a restart loses the tasks since the last snapshot, so set appendonly yes",
+    );
 
     let local_ms = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
     let (before, redis_ms, after) = (local_ms(), queue.now_ms().await? as i64, local_ms());
@@ -152,12 +180,17 @@ async fn check_members(queue: &Queue, stats: &Stats, findings: &mut Findings) ->
         for task in page.tasks {
             undecodable += u64::from(task.error.is_some());
             first_error = first_error.or(task.error);
-            misdated += u64::from(task.due_ms <= crate::task::time::LAST_MS && task.due_ms.abs_diff(stats.now_ms) > 10 * YEAR_MS);
+            misdated += u64::from(
+                task.due_ms <= crate::task::time::LAST_MS && task.due_ms.abs_diff(stats.now_ms) > 10 * YEAR_MS,
+            );
         }
     }
     let members = |count| print::count(count, "member");
     match first_error {
-        Some(error) => findings.add(Level::Problem, format!("{} cannot be decoded and will be dead when due; the first: {error}", members(undecodable))),
+        Some(error) => findings.add(
+            Level::Problem,
+            format!("{} cannot be decoded and will be dead when due; the first: {error}", members(undecodable)),
+        ),
         None => findings.add(Level::Ok, format!("{seen} of {} decoded", members(stats.counts.incoming))),
     }
     if stats.implausible_scores > 0 {
@@ -165,10 +198,14 @@ async fn check_members(queue: &Queue, stats: &Stats, findings: &mut Findings) ->
         findings.add(Level::Problem, format!("{fact}: ZADD them again in seconds or milliseconds"));
     }
     if misdated > 0 {
-        findings.add(Level::Warning, format!("{} dated over ten years from now: a score is a time, not a delay", members(misdated)));
+        findings.add(
+            Level::Warning,
+            format!("{} dated over ten years from now: a score is a time, not a delay", members(misdated)),
+        );
     }
     if queue.has_only_jdk_key().await? {
-        findings.add(Level::Problem, "producers write this name as the JDK serializes it: pass --key-encoding jdk".into());
+        findings
+            .add(Level::Problem, "producers write this name as the JDK serializes it: pass --key-encoding jdk".into());
     }
     Ok(())
 }

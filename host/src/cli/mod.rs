@@ -101,7 +101,9 @@ enum Command {
     #[command(after_help = "Example:\n  ondue build reminder --watch")]
     Build(author::build::Build),
     /// Run one task here, and print its outcome, logs and the effects that it would have
-    #[command(after_help = "Examples:\n  ondue try reminder '{\"name\": \"world\"}'\n  ondue try --task order:123:cancel")]
+    #[command(
+        after_help = "Examples:\n  ondue try reminder '{\"name\": \"world\"}'\n  ondue try --task order:123:cancel"
+    )]
     Try(author::trial::Try),
     /// Say whether a plugin would load, and what it imports and is granted
     Check(author::check::Check),

@@ -33,7 +33,8 @@ pub fn run(mut run: Run) -> Outcome {
 /// `run.daemon` is complete, and logging has started.
 pub fn serve(run: &Run, file: &File) -> Outcome {
     let config = config(run, file)?;
-    let token = || run.daemon.token.as_ref().context("--listen needs a token: set ONDUE_TOKEN, say to `openssl rand -hex 24`");
+    let token =
+        || run.daemon.token.as_ref().context("--listen needs a token: set ONDUE_TOKEN, say to `openssl rand -hex 24`");
     let listen = run.daemon.listen.as_ref().map(|address| token().map(|token| (address, token))).transpose()?;
     raise_open_file_limit();
     let tracer = trace::start()?;
@@ -48,7 +49,12 @@ pub fn serve(run: &Run, file: &File) -> Outcome {
         }
         let daemon = Daemon::new(config, &queues, guests.handle().clone()).await?;
         if let Some((address, token)) = listen {
-            crate::api::start(address, token, daemon.clone(), &queues.into_iter().map(|(queue, _)| queue).collect::<Vec<_>>())?;
+            crate::api::start(
+                address,
+                token,
+                daemon.clone(),
+                &queues.into_iter().map(|(queue, _)| queue).collect::<Vec<_>>(),
+            )?;
         }
         let signalled = async || {
             tokio::select! {

@@ -81,8 +81,13 @@ impl Daemon {
         for (queue, markers) in queues {
             let settings =
                 worker::Settings { lease: config.lease, keep: config.keep, markers: *markers, slots_per_claim };
-            let worker =
-                Worker::new(queue.on_own_connection(None), queue.now_ms().await?, settings, runners.clone(), plugins.clone());
+            let worker = Worker::new(
+                queue.on_own_connection(None),
+                queue.now_ms().await?,
+                settings,
+                runners.clone(),
+                plugins.clone(),
+            );
             served.push(Arc::new(Served {
                 worker,
                 intake: Cue::default(),

@@ -87,7 +87,9 @@ impl Queue {
             sender.get_or_insert_with(|| self.start_batching()).clone()
         };
         _ = sender.send((task, answer));
-        answered.await.unwrap_or_else(|_| Err(Error::Unreachable { server: self.server(), cause: "the runtime shut down".into() }))
+        answered.await.unwrap_or_else(|_| {
+            Err(Error::Unreachable { server: self.server(), cause: "the runtime shut down".into() })
+        })
     }
 
     fn start_batching(&self) -> mpsc::UnboundedSender<SingleAdd> {

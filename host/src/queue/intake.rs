@@ -65,15 +65,18 @@ impl Queue {
             read.zrangebyscore_limit_withscores(key, format!("({now}"), horizon, 0, 1);
         }
         type Scored = Vec<(Vec<u8>, String)>;
-        let (paused, seconds, next_seconds, millis, next_millis): (bool, Scored, Scored, Scored, Scored) = self.query(&read).await?;
+        let (paused, seconds, next_seconds, millis, next_millis): (bool, Scored, Scored, Scored, Scored) =
+            self.query(&read).await?;
         if paused {
             return Ok(DueMembers { members: Vec::new(), next_ms: None });
         }
 
         let ranges = [seconds, millis].map(|range| range.into_iter().map(DueMember::new).collect::<Vec<_>>());
         // One range must not overtake what the other has not shown yet.
-        let known_until = ranges.iter().filter(|range| range.len() == most).filter_map(|range| Some(range.last()?.due_ms)).min();
-        let mut members: Vec<_> = ranges.into_iter().flatten().filter(|due| known_until.is_none_or(|ms| due.due_ms <= ms)).collect();
+        let known_until =
+            ranges.iter().filter(|range| range.len() == most).filter_map(|range| Some(range.last()?.due_ms)).min();
+        let mut members: Vec<_> =
+            ranges.into_iter().flatten().filter(|due| known_until.is_none_or(|ms| due.due_ms <= ms)).collect();
         members.sort_by_key(|due| due.due_ms);
         let length = super::add::batch_length(members.iter().map(|due| due.member.bytes.len()));
         let left_behind = members.drain(length..).next().map(|due| due.due_ms);
@@ -87,7 +90,10 @@ impl Queue {
         let nothing = NewTask::raw("", Box::default());
         let stored = |(DueMember { member, .. }, task): &Decoded| {
             let key = Key::next();
-            (key.to_string(), record::head(task.as_ref().unwrap_or(&nothing), key, member.bytes.len(), Some(member.score)))
+            (
+                key.to_string(),
+                record::head(task.as_ref().unwrap_or(&nothing), key, member.bytes.len(), Some(member.score)),
+            )
         };
         let (made_ids, heads): (Vec<String>, Vec<Vec<u8>>) = members.iter().map(stored).unzip();
 

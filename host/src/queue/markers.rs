@@ -70,7 +70,10 @@ impl Markers {
     pub async fn check(&self, tasks: &[(Key, &Marker)], now_ms: u64) -> Result<Vec<Verdict>> {
         let receipts = |hours_ago| format!("{TAG}:ondue:receipts:{}", (now_ms / HOUR_MS).saturating_sub(hours_ago));
         let mut call = CHECK.key(&self.passes);
-        call.key(receipts(0)).key(receipts(1)).arg(if self.mode == Mode::Keep { "keep" } else { "consume" }).arg(2 * HOUR_MS);
+        call.key(receipts(0))
+            .key(receipts(1))
+            .arg(if self.mode == Mode::Keep { "keep" } else { "consume" })
+            .arg(2 * HOUR_MS);
         for (key, marker) in tasks {
             call.key(self.key(marker)).arg(key.to_string() + &marker.subject);
         }

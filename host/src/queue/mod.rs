@@ -117,7 +117,7 @@ impl Queue {
         let keys = Keys::new(name, options.key_encoding);
         let link = Link::new(address::Address::parse(url, &options)?, keys.slot, options.timeout);
         link.open().await?;
-        Ok(Self {
+        let queue = Self {
             name: name.into(),
             keys: Arc::new(keys),
             link: Arc::new(link),
@@ -125,7 +125,9 @@ impl Queue {
             patience: Some(PATIENCE),
             client_id: Key::random(),
             single_adds: Arc::default(),
-        })
+        };
+        queue.check_durability().await?;
+        Ok(queue)
     }
 
     pub fn name(&self) -> &str {

@@ -3,7 +3,7 @@
 
 use super::keys::Keys;
 use super::script::FORMAT;
-use super::{Error, KeyEncoding, Queue, Result};
+use super::{Durability, Error, KeyEncoding, Queue, Result};
 use crate::task::time::LAST_MS;
 
 #[derive(Debug, Clone)]
@@ -19,8 +19,12 @@ pub struct Server {
 
 impl Server {
     pub fn is_too_old(&self) -> bool {
+        self.is_older_than(6, 2)
+    }
+
+    fn is_older_than(&self, major: u32, minor: u32) -> bool {
         let mut numbers = self.version.split('.').map(|number| number.parse::<u32>().unwrap_or(0));
-        (numbers.next(), numbers.next()) < (Some(6), Some(2))
+        (numbers.next(), numbers.next()) < (Some(major), Some(minor))
     }
 
     /// Nothing pending has a TTL, so the `volatile-*` policies are harmless.
@@ -45,6 +49,17 @@ impl Queue {
             append_only: info.get("aof_enabled") == Some(1),
             replicas: info.get("connected_slaves").unwrap_or(0),
         })
+    }
+
+    /// Otherwise each add would be made, and then reported as refused.
+    pub(super) async fn check_durability(&self) -> Result<()> {
+        if self.options.durability == Durability::Aof {
+            let server = self.server_info().await?;
+            if server.is_older_than(7, 2) || !server.append_only {
+                return Err(Error::Unfit("the durability aof needs Redis 7.2 or newer, with appendonly yes".into()));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a queue whose key holds something else, or that a newer release has written to.

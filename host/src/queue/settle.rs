@@ -169,8 +169,7 @@ impl Queue {
         let mut claims = Vec::new();
         for &Settlement { executor, token, last, ref endings } in settlements {
             call.executor(executor);
-            let mut claim =
-                ClaimRequest { executor, token, last, ..ClaimRequest::default() };
+            let mut claim = ClaimRequest { executor, token, last, ..ClaimRequest::default() };
             for &(id, ending) in endings {
                 if ending.state == State::Done && ending.commit.is_none() {
                     claim.done.push(id);
@@ -241,7 +240,8 @@ fn effects_request<'a>(
     let follow_ups = effects.follow_ups.iter().map(|follow_up| match follow_up {
         FollowUp::Schedule(_) => {
             let task = scheduled.next().expect("one was prepared for each");
-            let draft = Draft { head: call.bytes(&task.head), payload: call.bytes(task.blob), due: task.task.when.into() };
+            let draft =
+                Draft { head: call.bytes(&task.head), payload: call.bytes(task.blob), due: task.task.when.into() };
             FollowUpRequest { id: &task.id, chosen: task.task.id.is_some(), draft: Some(draft) }
         }
         FollowUp::Cancel(id) => FollowUpRequest { id, chosen: true, draft: None },

@@ -33,7 +33,7 @@ impl Queue {
         };
         stats.counts.incoming = incoming;
         for (count, field) in super::list::scored(counts) {
-let (count, field) = (count as u64, String::from_utf8_lossy(&field));
+            let (count, field) = (count as u64, String::from_utf8_lossy(&field));
             if let Some((Ok(state), executor)) =
                 field.split_once(':').map(|(state, executor)| (state.parse(), executor))
             {

@@ -48,6 +48,12 @@ impl Guest {
         http_settings.set_field_size_limit(HEADER_BYTES);
         Self { policy, output, wasi: None, http_settings, table, current }
     }
+
+    /// A request that is still open ends only with its store. And some runtimes keep handles after each request,
+    /// which must not add up to the limit in a later task.
+    pub fn is_fit_for_reuse(&mut self) -> bool {
+        self.current.http.open_requests() == 0 && self.table.iter_mut().count() < MOST_HANDLES / 4
+    }
 }
 
 impl WasiView for Guest {

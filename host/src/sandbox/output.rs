@@ -52,7 +52,8 @@ impl Output {
             lines: 0,
             bytes: 0,
             unfinished: Default::default(),
-            kept: VecDeque::new(), keeps_all,
+            kept: VecDeque::new(),
+            keeps_all,
             refusal: None,
         }
     }
@@ -83,7 +84,8 @@ impl Output {
                 tracing::warn!(target: "guest", queue, executor, task, "the rest of this attempt's output is dropped");
             }
         }
-        let (most_lines, most_bytes) = if self.keeps_all { (MOST_LINES, LINE_BYTES) } else { (KEPT_LINES, KEPT_LINE_BYTES) };
+        let (most_lines, most_bytes) =
+            if self.keeps_all { (MOST_LINES, LINE_BYTES) } else { (KEPT_LINES, KEPT_LINE_BYTES) };
         if self.kept.len() == most_lines {
             self.kept.pop_front();
         }

@@ -218,10 +218,10 @@ impl Instance {
 impl IdleInstances {
     fn put(&self, mut instance: Instance) {
         let counted = Counted::new(&IDLE_INSTANCES);
-        let Current { limiter, http, .. } = &mut instance.store.data_mut().current;
-        // A request that is still open ends only with its store.
-        if IDLE_INSTANCES.load(Relaxed) <= MOST_IDLE_INSTANCES
-            && http.open_requests() == 0
+        let is_fit = instance.store.data_mut().is_fit_for_reuse();
+        let limiter = &mut instance.store.data_mut().current.limiter;
+        if is_fit
+            && IDLE_INSTANCES.load(Relaxed) <= MOST_IDLE_INSTANCES
             && let Some(parked) = limiter.charge.share().park(limiter.bytes)
         {
             limiter.charge = parked;

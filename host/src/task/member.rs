@@ -118,10 +118,16 @@ pub struct MemberFields {
 impl From<Member> for MemberFields {
     fn from(Member { bytes, score }: Member) -> Self {
         let is_whole = score.fract() == 0.0 && score.abs() < 9e18;
-        let score = if is_whole { Some((score as i64).into()) } else { serde_json::Number::from_f64(score.clamp(f64::MIN, f64::MAX)) };
+        let score = if is_whole {
+            Some((score as i64).into())
+        } else {
+            serde_json::Number::from_f64(score.clamp(f64::MIN, f64::MAX))
+        };
         match String::from_utf8(bytes) {
             Ok(text) => Self { member: Some(text), member_base64: None, score },
-            Err(error) => Self { member: None, member_base64: Some(data_encoding::BASE64.encode(error.as_bytes())), score },
+            Err(error) => {
+                Self { member: None, member_base64: Some(data_encoding::BASE64.encode(error.as_bytes())), score }
+            }
         }
     }
 }

@@ -110,7 +110,9 @@ impl Task {
     /// The bytes in its parts that can be large.
     pub fn size(&self) -> usize {
         let json = |json: &RawValue| json.get().len();
-        json(&self.param) + self.result.as_deref().map_or(0, json) + self.member.as_ref().map_or(0, |member| member.bytes.len())
+        json(&self.param)
+            + self.result.as_deref().map_or(0, json)
+            + self.member.as_ref().map_or(0, |member| member.bytes.len())
     }
 }
 

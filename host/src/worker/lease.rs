@@ -54,7 +54,7 @@ impl Lease {
             history,
             ending,
             pass: None,
-            
+
             more_coming: false,
         });
     }
@@ -64,6 +64,8 @@ impl Worker {
     pub async fn keep_leases(&self) -> queue::Result<()> {
         let lease = self.settings.lease;
         let step = (lease / 5).min(Duration::from_secs(1));
+        // An alert on its increase needs the series from the start.
+        metrics::lost_leases(&self.name, 0);
         let (mut last_ms, mut steady_since_ms) = (0, 0);
         loop {
             let tokens: Vec<_> = self.leases.lock().unwrap().keys().cloned().collect();

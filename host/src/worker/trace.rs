@@ -21,6 +21,7 @@ pub fn start() -> anyhow::Result<Option<SdkTracerProvider>> {
     if !is_set("OTEL_EXPORTER_OTLP_ENDPOINT") && !is_set("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") {
         return Ok(None);
     }
+    _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
     let resource =
         if is_set("OTEL_SERVICE_NAME") { Resource::builder() } else { Resource::builder().with_service_name("ondue") };

@@ -11,7 +11,12 @@ fn cancel_and_move_say_what_happened_in_words_json_and_exit_status() {
     world.run(probe(json!([])).id("finished"), State::Done);
     mock.wait_for_open(1);
     for (arguments, code, words, outcome) in [
-        (&["move", "waiting", "--at", "2099-03-01 09:00", "--tz", "Asia/Shanghai"][..], 0, "2099-03-01T09:00:00+08:00", "done"),
+        (
+            &["move", "waiting", "--at", "2099-03-01 09:00", "--tz", "Asia/Shanghai"][..],
+            0,
+            "2099-03-01T09:00:00+08:00",
+            "done",
+        ),
         (&["move", "running", "--in", "1h"], 5, "already running", "already_running"),
         (&["move", "finished", "--in", "1h"], 6, "already finished", "already_finished"),
         (&["move", "nothing", "--in", "1h"], 4, "unknown id", "unknown_id"),
@@ -63,7 +68,13 @@ fn raced_against_a_claim_one_side_wins_and_both_are_told_the_truth() {
         let id = world.add(probe(json!([["publish", "ran", "$id"]])).due(ms(n % 2)));
         std::thread::sleep(std::time::Duration::from_micros(n * 3));
         let cancels = n % 4 < 2;
-        answers.push((block_on(async { if cancels { world.queue.cancel(&id).await } else { world.queue.move_to(&id, HOUR).await } }).unwrap(), id));
+        answers.push((
+            block_on(async {
+                if cancels { world.queue.cancel(&id).await } else { world.queue.move_to(&id, HOUR).await }
+            })
+            .unwrap(),
+            id,
+        ));
     }
     world.wait_for_counts(|counts| counts.running == 0);
     let ran = world.published("ran");
@@ -98,7 +109,10 @@ fn replace_takes_the_id_in_any_state_and_from_any_executor() {
     for id in ["done", "dead", "scheduled"] {
         let answer = world.ondue(&["add", "later", "2", "--id", id, "--replace", "--json"]).exits(0).json();
         let task = world.show(id);
-        assert_eq!((&answer["outcome"], task.state, task.param.get(), task.attempts), (&json!("replaced"), State::Scheduled, "2", 0));
+        assert_eq!(
+            (&answer["outcome"], task.state, task.param.get(), task.attempts),
+            (&json!("replaced"), State::Scheduled, "2", 0)
+        );
         assert!(task.result.is_none() && task.failures.is_empty());
     }
     let stats = world.stats();
@@ -113,7 +127,8 @@ fn replacements_of_a_running_task_wait_for_it_and_the_last_one_runs() {
     world.add(probe(json!([at_gate(&mock), ["publish", "ran", "first"]])).id("t"));
     mock.wait_for_open(1);
     for name in ["second", "third"] {
-        let added = block_on(world.queue.add(task("second", json!([["publish", "ran", name]])).id("t").replace())).unwrap();
+        let added =
+            block_on(world.queue.add(task("second", json!([["publish", "ran", name]])).id("t").replace())).unwrap();
         assert_eq!(added.outcome, Addition::Deferred);
     }
     assert!(world.show("t").replacement_waits && world.published("ran").is_empty());
@@ -141,14 +156,24 @@ fn add_wait_prints_the_result_or_the_failure() {
     let (world, _daemon) = World::with_probe("");
     assert_eq!(world.ondue(&["add", "probe", r#"[["value", 5]]"#, "--wait"]).exits(0).stdout, "[5]\n");
     assert_eq!(world.ondue(&["add", "probe", "[]", "--wait", "--json"]).exits(0).json()["state"], "done");
-    assert_has!(world.ondue(&["add", "probe", r#"[["fail", "no stock"]]"#, "--wait"]).exits(7).stderr, "is dead: no stock");
+    assert_has!(
+        world.ondue(&["add", "probe", r#"[["fail", "no stock"]]"#, "--wait"]).exits(7).stderr,
+        "is dead: no stock"
+    );
 }
 
 #[test]
 fn a_time_is_echoed_with_its_offset_and_a_misspelt_executor_is_accepted_with_a_warning() {
     let (world, _daemon) = World::with_probe("");
-    let output = Output::of(world.command(&["add", "prboe", "--at", "2099-07-01 09:00"]).env("TZ", "Europe/Berlin"), b"").exits(0);
-    assert_has!(output.stderr, "due 2099-07-01T09:00:00+02:00 (in ", "no live daemon serves the executor prboe", "the nearest is probe");
+    let output =
+        Output::of(world.command(&["add", "prboe", "--at", "2099-07-01 09:00"]).env("TZ", "Europe/Berlin"), b"")
+            .exits(0);
+    assert_has!(
+        output.stderr,
+        "due 2099-07-01T09:00:00+02:00 (in ",
+        "no live daemon serves the executor prboe",
+        "the nearest is probe"
+    );
     assert_eq!(world.show(output.stdout.trim()).executor, "prboe");
     assert_eq!(world.ondue(&["add", "probe", "[]"]).stderr, "");
 }
@@ -199,9 +224,15 @@ fn a_bulk_retry_takes_only_dead_tasks_and_each_only_once() {
 fn filters_choose_tasks_for_list_and_delete() {
     let world = World::default();
     let due = |n: u64| When::AtMs(4_000_000_000_000 + n / 100 * 1000);
-    let tasks = (0..1200).map(|n| task(["a", "b", "c"][n as usize % 3], json!({ "user": format!("u{n}.") })).id(format!("order:{n}:x")).due(due(n)));
+    let tasks = (0..1200).map(|n| {
+        task(["a", "b", "c"][n as usize % 3], json!({ "user": format!("u{n}.") }))
+            .id(format!("order:{n}:x"))
+            .due(due(n))
+    });
     world.add_all(tasks.map(|task| if task.executor == "c" { task.group("g") } else { task }));
-    let count = |filter: &[&str]| world.ondue(&[&["list", "--json", "--limit", "0"], filter].concat()).exits(0).json_lines().len();
+    let count = |filter: &[&str]| {
+        world.ondue(&[&["list", "--json", "--limit", "0"], filter].concat()).exits(0).json_lines().len()
+    };
     assert_eq!(count(&[]), 1200);
     assert_eq!(count(&["--executor", "c", "--state", "scheduled,dead"]), 400);
     assert_eq!(count(&["--match", "order:11*:x"]), 111);

@@ -32,9 +32,13 @@ fn after_downtime_the_policy_decides_which_missed_occurrences_run() {
         world.redis().run(("ZADD", world.key("cron-times"), today - 299 * 86_400_000, policy));
     }
     let _daemon = world.daemon(&[]);
-    until("the crons to catch up", || block_on(world.queue.crons()).unwrap().iter().all(|cron| cron.next_ms == Some(today + 86_400_000)));
+    until("the crons to catch up", || {
+        block_on(world.queue.crons()).unwrap().iter().all(|cron| cron.next_ms == Some(today + 86_400_000))
+    });
     let tasks = world.list(State::Scheduled);
-    let due = |executor: &str| tasks.iter().filter(|task| task.executor == executor).map(|task| task.due_ms).collect::<Vec<_>>();
+    let due = |executor: &str| {
+        tasks.iter().filter(|task| task.executor == executor).map(|task| task.due_ms).collect::<Vec<_>>()
+    };
     assert_eq!((due("latest"), due("skip"), due("all").len()), (vec![today], vec![], 300));
 }
 
@@ -53,8 +57,13 @@ fn adding_the_same_cron_again_keeps_its_place_and_a_bad_one_is_refused() {
     let world = World::default();
     world.ondue(&["cron", "add", "c", "0 0/15 9-17 ? * MON-FRI", "e"]).exits(0);
     world.redis().run(("ZADD", world.key("cron-times"), 5000, "c"));
-    assert_eq!(world.ondue(&["cron", "add", "c", "0 0/15 9-17 ? * MON-FRI", "e", "--json"]).exits(0).json()["next_ms"], 5000);
-    for (expression, cause) in [("* * * *", "5 or 6 fields"), ("61 * * * *", "5 or 6 fields"), ("0 0 30 2 *", "never occurs")] {
+    assert_eq!(
+        world.ondue(&["cron", "add", "c", "0 0/15 9-17 ? * MON-FRI", "e", "--json"]).exits(0).json()["next_ms"],
+        5000
+    );
+    for (expression, cause) in
+        [("* * * *", "5 or 6 fields"), ("61 * * * *", "5 or 6 fields"), ("0 0 30 2 *", "never occurs")]
+    {
         assert_has!(world.ondue(&["cron", "add", "bad", expression, "e"]).exits(1).stderr, cause);
     }
     assert_eq!(world.ondue(&["cron", "list", "--json"]).json_lines().len(), 1);

@@ -44,7 +44,9 @@ fn producers_and_daemons_with_wrong_clocks_change_nothing() {
         };
         let _daemon = world.daemon_from(&mut skewed(&["run"]));
         let before = now_ms();
-        let added = Output::of(&mut skewed(&["add", "probe", r#"[["now_us"]]"#, "--in", "400ms", "--json"]), b"").exits(0).json();
+        let added = Output::of(&mut skewed(&["add", "probe", r#"[["now_us"]]"#, "--in", "400ms", "--json"]), b"")
+            .exits(0)
+            .json();
         let due = added["due_ms"].as_u64().unwrap();
         assert!((before + 400..=now_ms() + 401).contains(&due));
         let task = world.wait_for(added["id"].as_str().unwrap(), State::Done);
@@ -60,12 +62,18 @@ fn param_arrives_as_written() {
     world.plugin("echo", "echo", "");
     let daemon = world.daemon(&[]);
     let large = format!("\"{}\"", "é".repeat((1 << 19) - 1));
-    let params = [r#"{"z": 1893456789012345679,  "a":1.10, "a": 3e+8, "s":"\u00e9\ud83c\udf89 🎉\/"}"#, "[\n1\n]", "-0.0", &large];
+    let params = [
+        r#"{"z": 1893456789012345679,  "a":1.10, "a": 3e+8, "s":"\u00e9\ud83c\udf89 🎉\/"}"#,
+        "[\n1\n]",
+        "-0.0",
+        &large,
+    ];
     for (index, param) in params.iter().enumerate() {
         let message = |id: &str| format!(r#"{{"taskId":"{id}{index}", "param":{param},"triggerExecutor":"echo"}}"#);
         world.zadd(0, message("plain"));
         world.zadd(0, json!(message("quoted")).to_string());
-        Output::of(&mut world.command(&["add", "echo", "-", "--id", &format!("cli{index}")]), param.as_bytes()).exits(0);
+        Output::of(&mut world.command(&["add", "echo", "-", "--id", &format!("cli{index}")]), param.as_bytes())
+            .exits(0);
         for way in ["plain", "quoted", "cli"] {
             let task = world.wait_for(&format!("{way}{index}"), State::Done);
             assert!(task.result.unwrap().get() == *param && task.param.get() == *param, "{way}{index}");
@@ -103,13 +111,20 @@ fn retries_back_off_and_then_the_task_is_dead_with_its_failures() {
     for (pair, least) in task.failures.windows(2).zip([40, 80, 160]) {
         assert!(pair[1].at_ms - pair[0].at_ms >= least, "{pair:?}");
     }
-    assert_has!(world.ondue(&["show", "t"]).exits(0).stdout, "dead", "attempt 3 failed", "| trying", digest_of("probe").unwrap());
+    assert_has!(
+        world.ondue(&["show", "t"]).exits(0).stdout,
+        "dead",
+        "attempt 3 failed",
+        "| trying",
+        digest_of("probe").unwrap()
+    );
 }
 
 #[test]
 fn only_the_latest_failures_and_log_lines_are_kept() {
     let (world, _daemon) = World::with_probe("attempts = 15");
-    let task = world.run(probe(json!([["print", "x".repeat(5000), 50], ["retry", "y".repeat(100_000), 0]])), State::Dead);
+    let task =
+        world.run(probe(json!([["print", "x".repeat(5000), 50], ["retry", "y".repeat(100_000), 0]])), State::Dead);
     assert_eq!((task.failures.len(), task.failures[9].attempt, task.failures[9].logs.len()), (10, 15, 10));
     assert!(serde_json::to_string(&task.failures).unwrap().len() < 80_000);
 }
@@ -133,14 +148,21 @@ fn a_retry_may_name_its_delay_a_snooze_costs_no_attempt_and_a_fail_is_final() {
 #[test]
 fn a_panic_reports_its_message_and_a_misshapen_param_its_field() {
     let (world, daemon) = World::with_probe("attempts = 1");
-    assert_has!(error(&world.run(probe(json!([["panic", "the moon is wrong"]])), State::Dead)), "panicked", "the moon is wrong");
+    assert_has!(
+        error(&world.run(probe(json!([["panic", "the moon is wrong"]])), State::Dead)),
+        "panicked",
+        "the moon is wrong"
+    );
     daemon.wait_for_log("the moon is wrong");
 
     world.plugin("promotion", "promotion", "");
     let misshapen = world.run(task("promotion", json!({ "promotion": "p", "ends_at_ms": "soon" })), State::Dead);
     assert_eq!(misshapen.attempts, 1);
     assert_has!(error(&misshapen), "bad param at ends_at_ms", "expected u64");
-    assert_has!(error(&world.run(task("promotion", json!({ "promotion": "p" })), State::Dead)), "missing field `ends_at_ms`");
+    assert_has!(
+        error(&world.run(task("promotion", json!({ "promotion": "p" })), State::Dead)),
+        "missing field `ends_at_ms`"
+    );
 }
 
 #[test]
@@ -164,7 +186,8 @@ fn each_attempt_has_a_fresh_instance_unless_the_manifest_asks_for_reuse() {
 fn a_reused_instance_sees_only_its_present_task() {
     let (world, daemon) = World::with_probe("reuse = 100\nallow_publish = [\"out\"]");
     world.run(probe(json!([["print", "first"], ["publish", "out", "$id"], ["fail", "no"]])).id("a"), State::Dead);
-    let second = world.run(probe(json!([["print", "second"], ["publish", "out", "$id"], ["runs"]])).id("b"), State::Done);
+    let second =
+        world.run(probe(json!([["print", "second"], ["publish", "out", "$id"], ["runs"]])).id("b"), State::Done);
     assert_eq!((result(&second), world.published("out")), (json!([2]), vec!["b".to_owned()]));
     assert_has!(daemon.log(), r#"second queue="ondue" executor="probe" task="b""#);
 }
@@ -209,7 +232,12 @@ fn users_text_stays_text_in_logs_and_tables() {
     let steps = json!([["log", nasty], ["fail", nasty]]);
     world.run(probe(steps.clone()).id("t").group(nasty), State::Dead);
     text.wait_for_log("task dead");
-    for output in [text.log(), world.ondue(&["show", "t"]).stdout, world.ondue(&["list"]).stdout, world.ondue(&["list", "--json"]).stdout] {
+    for output in [
+        text.log(),
+        world.ondue(&["show", "t"]).stdout,
+        world.ondue(&["list"]).stdout,
+        world.ondue(&["list", "--json"]).stdout,
+    ] {
         assert!(!output.contains(['\u{1b}', '\u{9b}']) && !output.contains("\n2027 ERROR"), "{output}");
     }
     drop(text);

@@ -13,8 +13,17 @@ fn state_is_each_executors_own_and_an_attempt_sees_its_writes() {
     let (world, _daemon) = World::with_probe("");
     world.plugin("other", "probe", "");
     let steps = json!([
-        ["get", "a"], ["set", "a", "1"], ["increment", "a", 2], ["get", "a"], ["increment", "n", 5], ["increment", "n", -1],
-        ["get", "n"], ["set", "gone", "x"], ["delete", "gone"], ["get", "gone"], ["set", "empty", ""],
+        ["get", "a"],
+        ["set", "a", "1"],
+        ["increment", "a", 2],
+        ["get", "a"],
+        ["increment", "n", 5],
+        ["increment", "n", -1],
+        ["get", "n"],
+        ["set", "gone", "x"],
+        ["delete", "gone"],
+        ["get", "gone"],
+        ["set", "empty", ""],
         ["increment", "big", 1_893_456_789_012_345_679_i64],
     ]);
     assert_eq!(world.ask(steps), json!([null, "3", "4", null]));
@@ -34,7 +43,8 @@ fn a_value_with_a_ttl_goes_away_and_an_increment_keeps_the_ttl() {
 
 #[test]
 fn no_effect_commits_unless_the_attempt_is_done_and_all_of_them_can() {
-    let (world, _daemon) = World::with_probe(&format!("attempts = 1\n{}", GRANTS.replace("\"out\"", "\"out\", \"taken\"")));
+    let (world, _daemon) =
+        World::with_probe(&format!("attempts = 1\n{}", GRANTS.replace("\"out\"", "\"out\", \"taken\"")));
     world.ask(json!([["set", "text", "abc"], ["set", "top", i64::MAX.to_string()]]));
     world.redis().run(("SET", world.key("stream:taken"), "x"));
     world.add(task("foreign", json!(1)).id("theirs"));
@@ -59,7 +69,8 @@ fn no_effect_commits_unless_the_attempt_is_done_and_all_of_them_can() {
 fn a_follow_up_replaces_cancels_and_may_take_its_own_tasks_id() {
     let (world, _daemon) = World::with_probe(GRANTS);
     world.add_all(["replaced", "cancelled"].map(|id| task("later", json!("old")).id(id)));
-    let steps = json!([["schedule", "later", "new", 60_000, "replaced", "g"], ["cancel", "cancelled"], ["cancel", "unknown"]]);
+    let steps =
+        json!([["schedule", "later", "new", 60_000, "replaced", "g"], ["cancel", "cancelled"], ["cancel", "unknown"]]);
     let parent = world.run(probe(steps).id("parent"), State::Done);
     let replaced = world.show("replaced");
     assert_eq!((replaced.param.get(), replaced.group.as_deref()), ("\"new\"", Some("g")));
@@ -74,7 +85,11 @@ fn a_follow_up_replaces_cancels_and_may_take_its_own_tasks_id() {
 fn a_stream_is_trimmed_only_when_the_manifest_asks() {
     let (world, _daemon) = World::with_probe(GRANTS);
     world.plugin("capped", "probe", "allow_publish = [\"capped\"]\nstream_max_len = 100");
-    world.add_all((0..1000).flat_map(|_| [probe(json!([["publish", "out", "x"]])), task("capped", json!([["publish", "capped", "x"]]))]));
+    world.add_all(
+        (0..1000).flat_map(|_| {
+            [probe(json!([["publish", "out", "x"]])), task("capped", json!([["publish", "capped", "x"]]))]
+        }),
+    );
     world.drain();
     assert_eq!(world.published("out").len(), 1000);
     assert!((100..300).contains(&world.published("capped").len()));

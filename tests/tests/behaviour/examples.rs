@@ -26,7 +26,8 @@ fn webhook_to(mock: &Mock, manifest: &str) -> (World, ondue_tests::Daemon) {
 #[test]
 fn webhook_posts_the_param_signed_and_with_one_key_for_all_attempts() {
     let mock = Mock::default();
-    let manifest = format!("[config]\nurl = \"{}\"\n[secrets]\nsigning_key = {{ file = \"../key\" }}", mock.url("/status/503"));
+    let manifest =
+        format!("[config]\nurl = \"{}\"\n[secrets]\nsigning_key = {{ file = \"../key\" }}", mock.url("/status/503"));
     let (world, _daemon) = webhook_to(&mock, &manifest);
     let param = r#"{"order": 1893456789012345679}"#;
     let task = world.wait_for(world.ondue(&["add", "webhook", param]).stdout.trim(), State::Dead);
@@ -56,7 +57,9 @@ fn webhook_serves_many_tenants_and_retries_only_what_may_pass() {
     assert_has!(error(&world.run(task("webhook", json!({ "order": 1 })), State::Dead)), "{url, key, body}");
 
     let unreachable = format!("http://127.0.0.1:{closed}");
-    let manifest = format!("component = \"webhook.wasm\"\nattempts = 2\nbackoff = \"1ms\"\nallow_http = [\"{unreachable}\"]\n[config]\nurl = \"{unreachable}\"");
+    let manifest = format!(
+        "component = \"webhook.wasm\"\nattempts = 2\nbackoff = \"1ms\"\nallow_http = [\"{unreachable}\"]\n[config]\nurl = \"{unreachable}\""
+    );
     world.write("plugins/down.toml", manifest);
     let refused = world.run(task("down", json!(1)), State::Dead);
     assert_eq!(refused.attempts, 2);
@@ -72,20 +75,30 @@ fn order_cancel_makes_one_conditional_request() {
     let _daemon = world.daemon(&[]);
     let cancel = |executor| result(&world.run(task(executor, json!({ "order": 123 })), State::Done));
     assert_eq!([cancel("unpaid"), cancel("paid")], [json!({ "cancelled": true }), json!({ "cancelled": false })]);
-    assert_eq!((mock.requests()[0].path.as_str(), mock.bodies()), ("/orders/123/cancel", vec![r#"{"if_status":"unpaid"}"#.to_owned(); 2]));
+    assert_eq!(
+        (mock.requests()[0].path.as_str(), mock.bodies()),
+        ("/orders/123/cancel", vec![r#"{"if_status":"unpaid"}"#.to_owned(); 2])
+    );
 }
 
 #[test]
 fn promotion_schedules_its_own_end_and_forward_hands_over_the_task() {
     let world = World::default();
     for name in ["promotion", "forward"] {
-        world.plugin(name, name, &std::fs::read_to_string(ondue_tests::root().join(format!("examples/rust/{name}/{name}.toml"))).unwrap());
+        world.plugin(
+            name,
+            name,
+            &std::fs::read_to_string(ondue_tests::root().join(format!("examples/rust/{name}/{name}.toml"))).unwrap(),
+        );
     }
     let _daemon = world.daemon(&[]);
     let ends_at_ms = now_ms() + 2000;
     world.run(task("promotion", json!({ "promotion": "spring", "ends_at_ms": ends_at_ms })), State::Done);
     assert_eq!(world.wait_for("promotion:spring:end", State::Done).due_ms, ends_at_ms);
-    assert_eq!(world.stream("promotions").iter().map(|fields| &fields["event"]).collect::<Vec<_>>(), ["started", "ended"]);
+    assert_eq!(
+        world.stream("promotions").iter().map(|fields| &fields["event"]).collect::<Vec<_>>(),
+        ["started", "ended"]
+    );
 
     world.run(task("forward", json!({ "a": 1 })).id("t"), State::Done);
     assert_eq!(json!(world.stream("tasks")), json!([{ "id": "t", "executor": "forward", "param": r#"{"a":1}"# }]));

@@ -16,7 +16,8 @@ fn several_daemons_keep_each_groups_order_and_leave_nothing_behind() {
     let id = |n: u64| format!("{}:{:03}", n % 20, n / 20);
     // Two attempts at once in a group would conflict, and so show as a second run.
     let task = |n: u64| {
-        let steps = json!([["before_attempt", 1 + n % 2, "retry", "busy", 1], ["read_and_add_one", (n % 20).to_string()]]);
+        let steps =
+            json!([["before_attempt", 1 + n % 2, "retry", "busy", 1], ["read_and_add_one", (n % 20).to_string()]]);
         step(&id(n), steps).group((n % 20).to_string()).due(When::AtMs(1000 + n))
     };
     world.add_all((0..1000).rev().map(task));
@@ -26,7 +27,11 @@ fn several_daemons_keep_each_groups_order_and_leave_nothing_behind() {
     for group in 0..20 {
         assert!(ran.iter().filter(|id| id.starts_with(&format!("{group}:"))).is_sorted());
     }
-    assert!(!world.redis().call::<bool>(("EXISTS", ["lines", "groups:probe", "rates"].map(|key| world.key(key)).as_slice())));
+    assert!(
+        !world
+            .redis()
+            .call::<bool>(("EXISTS", ["lines", "groups:probe", "rates"].map(|key| world.key(key)).as_slice()))
+    );
 }
 
 #[test]
@@ -51,7 +56,11 @@ fn a_task_that_waits_to_retry_holds_its_group() {
 fn a_task_that_is_not_due_holds_nothing_and_a_dead_one_lets_go() {
     let (world, _daemon) = World::with_probe(PUBLISH);
     let follow_up = json!([["schedule", "probe", [["info"]], 0, "follow-up", "promo"]]);
-    world.add_all([step("tomorrow", json!([])).due(24 * HOUR), step("dies", json!([["fail", "no"]])), step("now", follow_up)]);
+    world.add_all([
+        step("tomorrow", json!([])).due(24 * HOUR),
+        step("dies", json!([["fail", "no"]])),
+        step("now", follow_up),
+    ]);
     assert_eq!(result(&world.wait_for("follow-up", State::Done))[0]["group"], "promo");
     assert_eq!(world.published("ran"), ["now"]);
     world.ondue(&["cancel", "tomorrow"]).exits(0);
@@ -74,7 +83,9 @@ fn group_concurrency_lets_that_many_run() {
 fn groups_with_work_take_turns() {
     let world = World::default();
     world.plugin("probe", "probe", &format!("{PUBLISH}concurrency = 1"));
-    let tasks = |group: &'static str, count| (0..count).map(move |n| step(&format!("{group}{n}"), json!([["sleep", 2]])).group(group));
+    let tasks = |group: &'static str, count| {
+        (0..count).map(move |n| step(&format!("{group}{n}"), json!([["sleep", 2]])).group(group))
+    };
     world.add_all(tasks("a", 100).map(|task| task.due(When::AtMs(1000))).chain(tasks("b", 5)).chain(tasks("c", 5)));
     let _daemon = world.daemon(&[]);
     world.drain();

@@ -20,17 +20,22 @@ fn under_steady_load_the_history_and_redis_memory_stay_level() {
     world.add_all((0..500).map(|_| probe(json!([]))));
     let counts = world.drain();
     assert_eq!((counts.done, counts.cancelled, counts.dead, world.list(State::Done).len()), (9500, 0, 1, 500));
-    let sizes = ["tasks", "status", "blobs", "results", "failures"].map(|key| world.redis().call::<u64>(("HLEN", world.key(key))));
+    let sizes = ["tasks", "status", "blobs", "results", "failures"]
+        .map(|key| world.redis().call::<u64>(("HLEN", world.key(key))));
     assert_eq!(sizes, [501, 501, 0, 500, 1]);
 }
 
 #[test]
 fn the_history_keeps_within_its_size_and_age() {
     let (world, mut daemon) = World::with_probe("");
-    let ids: Vec<String> = (0..70).map(|_| world.run(probe(json!([["result_bytes", 1_000_000]])), State::Done).id).collect();
+    let ids: Vec<String> =
+        (0..70).map(|_| world.run(probe(json!([["result_bytes", 1_000_000]])), State::Done).id).collect();
     daemon.stop();
     let is_stored = |id: &String| block_on(world.queue.show(id)).unwrap().is_some();
-    assert_eq!((is_stored(&ids[0]), is_stored(&ids[69]), world.redis().call(("ZCARD", world.key("history")))), (false, true, 67));
+    assert_eq!(
+        (is_stored(&ids[0]), is_stored(&ids[69]), world.redis().call(("ZCARD", world.key("history")))),
+        (false, true, 67)
+    );
 
     let_pass(&world, 5);
     while block_on(world.queue.sweep(Keep { ms: 1, ..Keep::default() })).unwrap() {}

@@ -33,7 +33,8 @@ fn spinning_sleeping_and_a_dripping_response_all_end_at_the_deadline() {
     let mock = Mock::default();
     let (world, _daemon) = World::with_probe(&format!("{}attempts = 1\ntimeout = \"1s\"", mock.grant()));
     world.ask(json!([["spin", 20], ["sleep", 20]]));
-    let steps = [json!(["spin"]), json!(["sleep", 3_600_000]), json!(["http", "GET", mock.url("/drip")]), at_gate(&mock)];
+    let steps =
+        [json!(["spin"]), json!(["sleep", 3_600_000]), json!(["http", "GET", mock.url("/drip")]), at_gate(&mock)];
     for id in steps.map(|step| world.add(probe(json!([step])))) {
         assert_eq!(error(&world.wait_for(&id, State::Dead)), "timed out after 1s");
     }
@@ -61,8 +62,17 @@ fn handmade_guests_meet_the_same_limits() {
     let run = |body: &str| format!(r#"(func (export "run") (param i32 i32) (result i32) {body} i32.const 0)"#);
     let result_is_at_64 = "(i32.store8 (i32.const 8) (i32.const 1)) (i32.store (i32.const 12) (i32.const 64)) (i32.store (i32.const 16) (i32.const 4))";
     let guests = [
-        (format!("(table 1 funcref) {}", run("(drop (table.grow (ref.null func) (i32.const 100000000)))")), "table limit"),
-        (format!("(memory $second 1) {}", run("(drop (memory.grow (i32.const 100))) (drop (memory.grow $second (i32.const 100)))")), "memory limit"),
+        (
+            format!("(table 1 funcref) {}", run("(drop (table.grow (ref.null func) (i32.const 100000000)))")),
+            "table limit",
+        ),
+        (
+            format!(
+                "(memory $second 1) {}",
+                run("(drop (memory.grow (i32.const 100))) (drop (memory.grow $second (i32.const 100)))")
+            ),
+            "memory limit",
+        ),
         (format!("(func $forever (loop $again (br $again))) (start $forever) {RUN}"), "timed out"),
         (format!("(func $crash unreachable) (start $crash) {RUN}"), "failed to start"),
         (format!(r#"(data (i32.const 64) "oops") {}"#, run(result_is_at_64)), "the result is not JSON"),
@@ -95,7 +105,11 @@ fn a_flood_of_output_is_cut_off() {
 fn nothing_is_granted_by_default() {
     let mock = Mock::default();
     let (world, _daemon) = World::with_probe("attempts = 1");
-    let steps = json!([["connect", format!("127.0.0.1:{}", mock.port)], ["read_file", world.path("plugins/probe.toml")], ["variables"]]);
+    let steps = json!([
+        ["connect", format!("127.0.0.1:{}", mock.port)],
+        ["read_file", world.path("plugins/probe.toml")],
+        ["variables"]
+    ]);
     assert_eq!(world.ask(steps), json!([false, false, 0]));
     assert_dies(&world, json!([["http", "GET", mock.url("/")]]), mock.grant().trim());
     assert_dies(&world, json!([["publish", "orders", "x"]]), r#"add allow_publish = ["orders"]"#);
@@ -123,11 +137,17 @@ fn the_daemon_stays_within_its_memory_budget_and_evictions_cost_no_attempt() {
 #[test]
 fn executors_that_spin_or_hang_leave_room_for_another() {
     let world = World::default();
-    let troublemakers = [("spins", json!([["spin"]])), ("hangs", json!([["sleep", 3_600_000]])), ("hangs-too", json!([["sleep", 3_600_000]]))];
+    let troublemakers = [
+        ("spins", json!([["spin"]])),
+        ("hangs", json!([["sleep", 3_600_000]])),
+        ("hangs-too", json!([["sleep", 3_600_000]])),
+    ];
     troublemakers.iter().for_each(|(executor, _)| world.plugin(executor, "probe", "timeout = \"10m\""));
     world.plugin("probe", "probe", "");
     let _daemon = world.daemon(&["--slots", "64"]);
-    troublemakers.iter().for_each(|(executor, steps)| _ = world.add_all((0..500).map(|_| task(executor, steps.clone()))));
+    troublemakers
+        .iter()
+        .for_each(|(executor, steps)| _ = world.add_all((0..500).map(|_| task(executor, steps.clone()))));
     world.wait_for_counts(|counts| counts.running >= 40);
     world.add_all((0..200).map(|_| probe(json!([]))));
     world.wait_for_counts(|counts| counts.done == 200);

@@ -17,7 +17,10 @@ fn only_the_granted_origin_is_reached_and_a_denial_names_the_line_that_would_all
     assert_eq!((request.method.as_str(), request.path.as_str(), request.text().as_str()), ("PUT", "/a", "héllo"));
 
     assert_has!(error(&world.run(get(other.url("/")), State::Dead)), other.grant().trim());
-    assert_has!(error(&world.run(get(allowed.url("/").replace("127.0.0.1", "localhost")), State::Dead)), "http://localhost:");
+    assert_has!(
+        error(&world.run(get(allowed.url("/").replace("127.0.0.1", "localhost")), State::Dead)),
+        "http://localhost:"
+    );
     assert_has!(error(&world.run(get(allowed.url("/").replace("//", "//user:pw@")), State::Dead)), "credentials");
     let redirect = allowed.url(&format!("/status/302?location={}", other.url("/")));
     assert_eq!(result(&world.run(get(redirect), State::Done))[0][0], 302);
@@ -55,7 +58,8 @@ fn https_trusts_the_systems_authorities_and_no_other() {
     let [good, bad] = [&trusted, &stranger].map(|authority| format!("https://localhost:{}", authority.serve_https()));
     let world = World::default();
     world.plugin("probe", "probe", &format!("allow_http = [\"{good}\", \"{bad}\"]\nattempts = 1"));
-    let _daemon = world.daemon_from(world.command(&["run"]).env("SSL_CERT_FILE", trusted.path("ca.pem")).env_remove("SSL_CERT_DIR"));
+    let _daemon = world
+        .daemon_from(world.command(&["run"]).env("SSL_CERT_FILE", trusted.path("ca.pem")).env_remove("SSL_CERT_DIR"));
     assert_eq!(result(&world.run(get(good), State::Done)), json!([[200, "secure"]]));
     assert_has!(error(&world.run(get(bad), State::Dead)), "invalid peer certificate");
 }

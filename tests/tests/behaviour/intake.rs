@@ -77,7 +77,11 @@ fn a_member_that_cannot_be_decoded_is_dead_with_its_bytes_and_blocks_nothing() {
         let task = dead.iter().find(|task| task.member.as_ref().unwrap().bytes == *bytes).expect(reason);
         assert_has!(error(task), *reason);
     }
-    assert_has!(world.ondue(&["list", "--state", "dead", "--json"]).stdout, r#""member_base64":"//4A""#, r#""member":"order:42""#);
+    assert_has!(
+        world.ondue(&["list", "--state", "dead", "--json"]).stdout,
+        r#""member_base64":"//4A""#,
+        r#""member":"order:42""#
+    );
     assert_has!(world.ondue(&["retry", &dead[0].id]).exits(1).stderr, "could not be decoded");
     assert_has!(daemon.log(), "could not be decoded");
 }

@@ -36,7 +36,10 @@ fn a_frozen_daemons_outcome_and_effects_are_refused() {
     let first_result = result(&world.wait_for(&id, State::Done));
     frozen.process.signal(Signal::CONT);
     frozen.wait_for_log("the lease was lost");
-    assert_eq!((result(&world.show(&id)), world.published("ran").len(), world.stats().counts.done), (first_result, 1, 1));
+    assert_eq!(
+        (result(&world.show(&id)), world.published("ran").len(), world.stats().counts.done),
+        (first_result, 1, 1)
+    );
 }
 
 #[test]

@@ -33,7 +33,10 @@ fn exists(world: &World, key: &str) -> bool {
 fn every_sample_decodes_as_java_wrote_it() {
     let (world, samples) = (shop(), std::fs::read_to_string(root().join("tests/lilishop/members.jsonl")).unwrap());
     let samples: Vec<Value> = samples.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    samples.iter().filter_map(|sample| sample["executor"].as_str()).for_each(|executor| world.plugin(executor, "echo", ""));
+    samples
+        .iter()
+        .filter_map(|sample| sample["executor"].as_str())
+        .for_each(|executor| world.plugin(executor, "echo", ""));
     let _daemon = world.daemon(&[]);
     for sample in samples {
         let bytes = data_encoding::BASE64.decode(sample["member_base64"].as_str().unwrap().as_bytes()).unwrap();
@@ -42,10 +45,17 @@ fn every_sample_decodes_as_java_wrote_it() {
         world.zadd(sample["score"].as_u64(), &bytes);
         world.drain();
         let state = if sample["executor"].is_null() { State::Dead } else { State::Done };
-        let task = world.list(state).into_iter().find(|task| task.member.as_ref().unwrap().bytes == bytes).unwrap_or_else(|| panic!("{sample}"));
+        let task = world
+            .list(state)
+            .into_iter()
+            .find(|task| task.member.as_ref().unwrap().bytes == bytes)
+            .unwrap_or_else(|| panic!("{sample}"));
         if state == State::Done {
             let echoed = if task.result.is_some() { result(&task) } else { Value::Null };
-            assert_eq!([&json!(task.executor), &echoed, &json!(task.due_ms)], [&sample["executor"], &sample["param"], &sample["due_ms"]]);
+            assert_eq!(
+                [&json!(task.executor), &echoed, &json!(task.due_ms)],
+                [&sample["executor"], &sample["param"], &sample["due_ms"]]
+            );
             assert!(!marker.is_some_and(|marker| exists(&world, marker)));
         }
     }
@@ -76,10 +86,15 @@ fn a_java_producers_adds_edits_and_deletes_hold_with_each_serializer() {
         assert_eq!((counts.done, counts.cancelled, counts.dead), (4, 3, 0), "{serializer}");
 
         let messages: Vec<Value> = mock.bodies().iter().map(|body| serde_json::from_str(body).unwrap()).collect();
-        let mut notes: Vec<&str> = messages.iter().map(|message| &message["param"]["note"].as_str().unwrap()[..4]).collect();
+        let mut notes: Vec<&str> =
+            messages.iter().map(|message| &message["param"]["note"].as_str().unwrap()[..4]).collect();
         notes.sort();
         assert_eq!(notes, ["afte", "kept", "long", "twin"]);
-        assert!(messages.iter().all(|message| message["topic"] == "shop" && message["param"]["id"] == 1_893_456_789_012_345_679_u64));
+        assert!(
+            messages
+                .iter()
+                .all(|message| message["topic"] == "shop" && message["param"]["id"] == 1_893_456_789_012_345_679_u64)
+        );
         assert!(mock.bodies().iter().all(|body| body.contains('🎉')));
         assert_eq!(world.list(State::Cancelled).iter().filter(|task| error(task).contains("edited twin")).count(), 1);
     }
@@ -96,18 +111,34 @@ fn a_cancel_holds_for_a_task_that_had_to_wait_and_retry_can_still_run_it() {
     world.plugin("late-plugin", "probe", "");
     world.drain();
     let cancelled = world.ondue(&["list", "--match", "key-1", "--json"]).json();
-    assert_eq!((&cancelled["state"], &cancelled["attempts"], &cancelled["group"]), (&json!("cancelled"), &json!(0), &json!("key-1")));
+    assert_eq!(
+        (&cancelled["state"], &cancelled["attempts"], &cancelled["group"]),
+        (&json!("cancelled"), &json!(0), &json!("key-1"))
+    );
     assert_has!(cancelled["error"], task.1.as_str(), "missing");
 
     let id = cancelled["id"].as_str().unwrap();
     world.ondue(&["retry", id]).exits(0);
-    assert_has!(result(&world.wait_for(id, State::Done))[0]["message"].as_str().unwrap(), r#""triggerTime":1"#, r#""topic":"t""#);
+    assert_has!(
+        result(&world.wait_for(id, State::Done))[0]["message"].as_str().unwrap(),
+        r#""triggerTime":1"#,
+        r#""topic":"t""#
+    );
 }
 
 #[test]
 fn a_retried_start_needs_no_marker_and_lands_before_its_end() {
     let world = shop();
-    produce(&world, 1, &message("probe", "broadcast", 1, json!([["before_attempt", 3, "retry", "busy", 50], ["publish", "ran", "start"]])));
+    produce(
+        &world,
+        1,
+        &message(
+            "probe",
+            "broadcast",
+            1,
+            json!([["before_attempt", 3, "retry", "busy", 50], ["publish", "ran", "start"]]),
+        ),
+    );
     produce(&world, 2, &message("probe", "broadcast", 2, json!([["publish", "ran", "end"]])));
     let _daemon = world.daemon(&[]);
     world.drain();
@@ -134,7 +165,8 @@ fn a_hash_collision_is_a_dead_task_with_that_reason() {
 fn a_task_that_took_its_marker_may_run_again_after_its_receipt_has_gone() {
     let (world, (member, marker)) = (shop(), message("probe", "k", 1, json!([])));
     let subject = Member { bytes: member.into(), score: 0.0 }.decode().unwrap().marker.unwrap();
-    let (markers, winner, twin) = (Markers::new(&world.queue, Mode::Consume), ondue::task::Key::next(), ondue::task::Key::next());
+    let (markers, winner, twin) =
+        (Markers::new(&world.queue, Mode::Consume), ondue::task::Key::next(), ondue::task::Key::next());
     let check = || block_on(markers.check(&[(winner, &subject), (twin, &subject)], 3_600_000)).unwrap();
     world.redis_for(&marker).run(("SET", &marker, 1));
     assert_eq!(check(), [Verdict::Run, Verdict::Twin(winner.to_string())]);

@@ -1,9 +1,12 @@
 //! What users are promised, shown with the real binary, real Redis servers and real components.
 
+mod api;
+mod authoring;
 mod bad_setups;
 mod changes;
 mod cron;
 mod delivery;
+mod doctor;
 mod effects;
 mod examples;
 mod groups;
@@ -11,6 +14,7 @@ mod history;
 mod hostile;
 mod http;
 mod intake;
+mod languages;
 mod leases;
 mod lilishop;
 mod limits;
@@ -21,6 +25,7 @@ mod reload;
 mod secrets;
 mod settings;
 mod task_files;
+mod topologies;
 
 mod prelude {
     pub use ondue::{Addition, Change, NewTask, State, Task, Waiting, When};
@@ -49,7 +54,14 @@ mod prelude {
 
     /// A property test that takes the same cases in every run.
     pub fn seeded(cases: u32) -> proptest::test_runner::Config {
-        let rng_seed = proptest::test_runner::RngSeed::Fixed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
-        proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 300, ..Default::default() }
+        let rng_seed =
+            proptest::test_runner::RngSeed::Fixed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
+        proptest::test_runner::Config {
+            cases,
+            rng_seed,
+            failure_persistence: None,
+            max_shrink_iters: 300,
+            ..Default::default()
+        }
     }
 }

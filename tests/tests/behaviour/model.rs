@@ -19,14 +19,28 @@ const FAR: u64 = 4_000_000_000_000;
 
 #[derive(Debug, Clone)]
 enum Step {
-    Add { id: u8, new: Modelled, replace: bool },
-    Move { id: u8, due: u64 },
+    Add {
+        id: u8,
+        new: Modelled,
+        replace: bool,
+    },
+    Move {
+        id: u8,
+        due: u64,
+    },
     Cancel(u8),
     Retry(u8),
     Delete(u8),
-    Claim { executor: usize, most: usize },
+    Claim {
+        executor: usize,
+        most: usize,
+    },
     /// One attempt ever claimed, whose token may be stale. `Scheduled` is a retry, at once or far ahead.
-    Settle { attempt: Index, state: State, later: bool },
+    Settle {
+        attempt: Index,
+        state: State,
+        later: bool,
+    },
     LoseLease(Index),
 }
 
@@ -65,7 +79,11 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn limits(executor: usize) -> Limits {
-    if executor == 0 { Limits::default() } else { Limits { concurrency: Some(3), group_concurrency: 2, ..Limits::default() } }
+    if executor == 0 {
+        Limits::default()
+    } else {
+        Limits { concurrency: Some(3), group_concurrency: 2, ..Limits::default() }
+    }
 }
 
 struct Model<'a> {
@@ -84,9 +102,11 @@ impl Model<'_> {
         let queue = self.queue.clone();
         match step {
             Step::Add { id, new, replace } => self.add(id, Modelled { serial: self.steps, ..new }, replace),
-            Step::Move { id, due } => self.change(id, block_on(queue.move_to(&id.to_string(), When::AtMs(due))), |task| {
-                (task.state == State::Scheduled).then(|| (task.due, task.holds) = (due, false))
-            }),
+            Step::Move { id, due } => {
+                self.change(id, block_on(queue.move_to(&id.to_string(), When::AtMs(due))), |task| {
+                    (task.state == State::Scheduled).then(|| (task.due, task.holds) = (due, false))
+                })
+            }
             Step::Cancel(id) => self.change(id, block_on(queue.cancel(&id.to_string())), |task| match task.state {
                 State::Scheduled => Some((task.state, task.holds) = (State::Cancelled, false)),
                 State::Running => Some((task.cancelling, task.replacement) = (true, None)),
@@ -101,12 +121,18 @@ impl Model<'_> {
                 });
             }
             Step::Delete(id) => {
-                self.change(id, block_on(queue.delete(&id.to_string())), |task| (task.state != State::Running).then_some(()));
+                self.change(id, block_on(queue.delete(&id.to_string())), |task| {
+                    (task.state != State::Running).then_some(())
+                });
                 self.tasks.retain(|other, task| *other != id || task.state == State::Running);
             }
             Step::Claim { executor, most } => self.claim(executor, most),
-            Step::Settle { attempt, state, later } if !self.attempts.is_empty() => self.settle(attempt.index(self.attempts.len()), state, later),
-            Step::LoseLease(attempt) if !self.attempts.is_empty() => self.lose_lease(&attempt.get(&self.attempts).2.clone()),
+            Step::Settle { attempt, state, later } if !self.attempts.is_empty() => {
+                self.settle(attempt.index(self.attempts.len()), state, later)
+            }
+            Step::LoseLease(attempt) if !self.attempts.is_empty() => {
+                self.lose_lease(&attempt.get(&self.attempts).2.clone())
+            }
             Step::Settle { .. } | Step::LoseLease(_) => {}
         }
     }
@@ -141,29 +167,44 @@ impl Model<'_> {
         let of_executor = || self.tasks.iter().filter(|(_, task)| task.executor == executor);
         let may = |task: &Modelled| {
             let in_group = || of_executor().map(|(_, other)| other).filter(|other| other.group == task.group);
-            let is_ahead = |other: &&Modelled| other.holds || (other.state == State::Scheduled && (other.due, other.serial) < (task.due, task.serial));
-            task.group.is_none() || task.holds || in_group().filter(is_ahead).count() < limits(executor).group_concurrency as usize
+            let is_ahead = |other: &&Modelled| {
+                other.holds || (other.state == State::Scheduled && (other.due, other.serial) < (task.due, task.serial))
+            };
+            task.group.is_none()
+                || task.holds
+                || in_group().filter(is_ahead).count() < limits(executor).group_concurrency as usize
         };
-        of_executor().filter(|(_, task)| task.state == State::Scheduled && task.due < FAR && may(task)).map(|(id, _)| *id).collect()
+        of_executor()
+            .filter(|(_, task)| task.state == State::Scheduled && task.due < FAR && may(task))
+            .map(|(id, _)| *id)
+            .collect()
     }
 
     fn claim(&mut self, executor: usize, most: usize) {
         let (allowed, limits) = (self.may_start(executor), limits(executor));
-        let running = self.tasks.values().filter(|task| task.executor == executor && task.state == State::Running).count();
+        let running =
+            self.tasks.values().filter(|task| task.executor == executor && task.state == State::Running).count();
         let room = most.min(limits.concurrency.map_or(most, |most| most as usize - running));
         let mut claimed = 0;
         // A claim may stop short, so long as it says to ask again.
         for round in 0.. {
             assert!(round < 50, "the claims make no progress");
             let token = Key::random().to_string();
-            let want = Want { executor: EXECUTORS[executor], token: &token, most: most - claimed, digest: b"", limits: &limits };
+            let want = Want {
+                executor: EXECUTORS[executor],
+                token: &token,
+                most: most - claimed,
+                digest: b"",
+                limits: &limits,
+            };
             let claim = block_on(self.queue.claim(&[want], HOUR)).unwrap().remove(0);
             for task in &claim.tasks {
                 let id = task.id.parse().unwrap();
                 assert!(allowed.contains(&id), "{id} started, but only {allowed:?} may");
                 let modelled = self.tasks.get_mut(&id).unwrap();
                 assert_eq!(task.open(&"q".into(), &"e".into()).unwrap().param, Self::param(modelled).to_string());
-                (modelled.state, modelled.token, modelled.holds) = (State::Running, token.clone(), modelled.group.is_some());
+                (modelled.state, modelled.token, modelled.holds) =
+                    (State::Running, token.clone(), modelled.group.is_some());
                 modelled.attempts += 1;
                 self.attempts.push((id, executor, token.clone()));
             }
@@ -179,9 +220,17 @@ impl Model<'_> {
         let (id, executor, token) = self.attempts.remove(attempt);
         let delay = Some(24 * 365 * 90 * HOUR).filter(|_| later);
         let group = self.tasks.get(&id).and_then(|task| task.group).map(|group| group.to_string());
-        let ending = Ending { state, delay, group, ran: true, error: (state != State::Done).then(|| "no".into()), ..Ending::default() };
+        let ending = Ending {
+            state,
+            delay,
+            group,
+            ran: true,
+            error: (state != State::Done).then(|| "no".into()),
+            ..Ending::default()
+        };
         let (name, last) = (id.to_string(), self.attempts.iter().all(|(_, _, other)| *other != token));
-        let settlement = Settlement { executor: EXECUTORS[executor], token: &token, last, endings: vec![(&name, &ending)] };
+        let settlement =
+            Settlement { executor: EXECUTORS[executor], token: &token, last, endings: vec![(&name, &ending)] };
         let rejections = block_on(self.queue.settle(Key::random(), &[settlement], Keep::default())).unwrap();
         let is_held = self.tasks.get(&id).is_some_and(|task| task.token == token);
         assert_eq!(rejections.is_empty(), is_held);
@@ -198,14 +247,19 @@ impl Model<'_> {
         for id in held {
             self.end_attempt(id, |task| {
                 task.lost += 1;
-                (task.state, task.attempts) = if task.lost < 5 { (State::Scheduled, task.attempts - 1) } else { (State::Dead, task.attempts) };
+                (task.state, task.attempts) =
+                    if task.lost < 5 { (State::Scheduled, task.attempts - 1) } else { (State::Dead, task.attempts) };
             });
         }
     }
 
     fn end_attempt(&mut self, id: u8, conclude: impl FnOnce(&mut Modelled)) {
         let task = self.tasks.get_mut(&id).unwrap();
-        if std::mem::take(&mut task.cancelling) { task.state = State::Cancelled } else { conclude(task) }
+        if std::mem::take(&mut task.cancelling) {
+            task.state = State::Cancelled
+        } else {
+            conclude(task)
+        }
         task.token.clear();
         task.holds &= task.state == State::Scheduled;
         self.done += u64::from(task.state == State::Done);
@@ -216,10 +270,18 @@ impl Model<'_> {
 
     /// Each task is listed once, in its state, and counted.
     fn compare(&self) {
-        let mut listed = block_on(self.queue.list(&ondue::Filter::default(), ondue::Cursor::default(), 99)).unwrap().tasks;
+        let mut listed =
+            block_on(self.queue.list(&ondue::Filter::default(), ondue::Cursor::default(), 99)).unwrap().tasks;
         listed.sort_by(|a, b| a.id.cmp(&b.id));
-        let seen: Vec<_> = listed.iter().map(|task| (task.id.parse().unwrap(), task.state, task.attempts, task.lost_leases, task.param.to_string())).collect();
-        let expected: Vec<_> = self.tasks.iter().map(|(id, task)| (*id, task.state, task.attempts, task.lost, Self::param(task).to_string())).collect();
+        let seen: Vec<_> = listed
+            .iter()
+            .map(|task| (task.id.parse().unwrap(), task.state, task.attempts, task.lost_leases, task.param.to_string()))
+            .collect();
+        let expected: Vec<_> = self
+            .tasks
+            .iter()
+            .map(|(id, task)| (*id, task.state, task.attempts, task.lost, Self::param(task).to_string()))
+            .collect();
         assert_eq!(seen, expected);
         let mut counts = ondue::Counts::default();
         self.tasks.values().for_each(|task| *counts.of(task.state) += 1);
@@ -235,7 +297,10 @@ impl Model<'_> {
         (0..2).for_each(|executor| self.claim(executor, 1));
         let prefix = format!("{{{}}}:", self.queue.name());
         let keys: Vec<String> = self.world.redis().call(("KEYS", format!("{prefix}*")));
-        let left: Vec<_> = keys.iter().filter(|key| !["meta", "counts", "receipt:"].iter().any(|name| key[prefix.len()..].starts_with(name))).collect();
+        let left: Vec<_> = keys
+            .iter()
+            .filter(|key| !["meta", "counts", "receipt:"].iter().any(|name| key[prefix.len()..].starts_with(name)))
+            .collect();
         assert!(left.is_empty(), "{left:?}");
         assert!(!self.world.redis().call::<bool>(("HEXISTS", prefix + "meta", "history_bytes")));
     }

@@ -10,9 +10,17 @@ use crate::prelude::*;
 /// JSON text with odd spacing and numbers that a double would round.
 fn json_text() -> impl Strategy<Value = String> {
     let string = any::<String>().prop_map(|text| json!(text).to_string());
-    let leaf = prop_oneof![string.clone(), "-?[1-9][0-9]{0,30}(\\.[0-9]{1,5}0)?([eE][+-]?[0-9]{1,3})?", "null|true", Just(r#""\ud83c\udf89\u0000""#.to_owned())];
+    let leaf = prop_oneof![
+        string.clone(),
+        "-?[1-9][0-9]{0,30}(\\.[0-9]{1,5}0)?([eE][+-]?[0-9]{1,3})?",
+        "null|true",
+        Just(r#""\ud83c\udf89\u0000""#.to_owned())
+    ];
     leaf.prop_recursive(3, 20, 4, move |inner| {
-        let fields = prop::collection::vec((string.clone(), inner.clone()).prop_map(|(name, value)| format!("{name} :{value}")), 0..4);
+        let fields = prop::collection::vec(
+            (string.clone(), inner.clone()).prop_map(|(name, value)| format!("{name} :{value}")),
+            0..4,
+        );
         prop_oneof![
             prop::collection::vec(inner, 0..4).prop_map(|items| format!("[ {}]", items.join(",\n"))),
             fields.prop_map(|fields| format!("{{{}\t}}", fields.join(" , "))),
@@ -23,7 +31,8 @@ fn json_text() -> impl Strategy<Value = String> {
 fn java_stream(text: &str, long: bool) -> Vec<u8> {
     let text = cesu8::to_java_cesu8(text);
     let length = (text.len() as u64).to_be_bytes();
-    [&b"\xAC\xED\x00\x05"[..], if long { b"\x7C" } else { b"\x74" }, if long { &length } else { &length[6..] }, &text].concat()
+    [&b"\xAC\xED\x00\x05"[..], if long { b"\x7C" } else { b"\x74" }, if long { &length } else { &length[6..] }, &text]
+        .concat()
 }
 
 fn decode(bytes: Vec<u8>) -> Result<ondue::task::member::Message, ondue::Invalid> {

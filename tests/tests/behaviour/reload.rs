@@ -59,7 +59,9 @@ fn a_file_that_does_not_load_leaves_the_last_good_version_and_says_how_to_mend_i
     ];
     for (bytes, advice) in bad {
         world.write("plugins/probe.wasm", bytes);
-        let report = world.wait_for_plugin(&daemon, "probe", |plugin| plugin.error.as_ref().is_some_and(|error| error.contains(advice)));
+        let report = world.wait_for_plugin(&daemon, "probe", |plugin| {
+            plugin.error.as_ref().is_some_and(|error| error.contains(advice))
+        });
         assert_eq!(report.digest, digest_of("probe"));
         assert_eq!(world.ask(json!([["value", 1]])), json!([1]));
         assert_has!(world.ondue(&["plugins"]).stdout, advice);
@@ -87,7 +89,9 @@ fn a_slow_copy_serves_only_when_it_is_whole() {
 fn a_manifest_that_breaks_or_vanishes_leaves_the_last_good_pair_never_the_defaults() {
     let (world, daemon) = World::with_probe("[config]\nmode = \"old\"");
     let assert_refused = |cause: &str| {
-        world.wait_for_plugin(&daemon, "probe", |plugin| plugin.error.as_ref().is_some_and(|error| error.contains(cause)));
+        world.wait_for_plugin(&daemon, "probe", |plugin| {
+            plugin.error.as_ref().is_some_and(|error| error.contains(cause))
+        });
         assert_eq!(world.ask(json!([["config", "mode"]])), json!(["old"]));
     };
     for (manifest, cause) in [
@@ -109,7 +113,10 @@ fn a_manifest_that_breaks_or_vanishes_leaves_the_last_good_pair_never_the_defaul
     assert_refused("vanished");
     world.write("plugins/probe.toml", "\u{feff}\r\n[config]\r\n\r\nmode = \"new\"\r\ncount = 3\r\n");
     world.wait_for_plugin(&daemon, "probe", |plugin| plugin.error.is_none());
-    assert_eq!(world.ask(json!([["config", "mode"], ["config", "count"], ["config", "absent"]])), json!(["new", "3", null]));
+    assert_eq!(
+        world.ask(json!([["config", "mode"], ["config", "count"], ["config", "absent"]])),
+        json!(["new", "3", null])
+    );
 }
 
 #[test]
@@ -118,7 +125,9 @@ fn a_removed_plugins_tasks_wait_for_its_return() {
     world.write("plugins/alias.toml", "component = \"probe.wasm\"");
     world.run(task("alias", json!([])), State::Done);
     std::fs::remove_file(world.path("plugins/probe.wasm")).unwrap();
-    until("both to unload", || world.report(&daemon).is_some_and(|plugins| plugins.iter().all(|plugin| plugin.digest.is_none())));
+    until("both to unload", || {
+        world.report(&daemon).is_some_and(|plugins| plugins.iter().all(|plugin| plugin.digest.is_none()))
+    });
     let id = world.add(task("alias", json!([])));
     assert_eq!(world.show(&id).waiting, Some(Waiting::NoPlugin));
     world.plugin("probe", "probe", "");
@@ -165,7 +174,10 @@ fn a_thousand_reloads_leave_memory_mappings_and_descriptors_level() {
     let before = usage();
     (4..24).for_each(reload_fifty);
     let after = usage();
-    assert!(after.iter().zip(before).zip([25, 200, 70]).all(|((after, before), slack)| *after <= before + slack), "{before:?} {after:?}");
+    assert!(
+        after.iter().zip(before).zip([25, 200, 70]).all(|((after, before), slack)| *after <= before + slack),
+        "{before:?} {after:?}"
+    );
 }
 
 #[test]
@@ -173,7 +185,8 @@ fn compiled_code_is_cached_across_restarts_only_in_a_private_directory() {
     let world = World::default();
     world.plugin("noop", "noop", "");
     let cached = || {
-        let listing = Output::of(world.program("find").args(["cache", "-type", "f", "-size", "+8", "-printf", "%i %T@\n"]), b"");
+        let listing =
+            Output::of(world.program("find").args(["cache", "-type", "f", "-size", "+8", "-printf", "%i %T@\n"]), b"");
         listing.stdout
     };
     world.daemon(&["--cache-dir", "cache"]).stop();

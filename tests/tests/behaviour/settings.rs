@@ -9,13 +9,18 @@ use crate::prelude::*;
 #[test]
 fn a_flag_beats_a_variable_which_beats_the_file_found_by_searching_upward() {
     let world = World::default();
-    let settings = format!("\u{feff}\r\nredis = \"{}\"\r\n\r\nqueue = \"from-file\"\r\nplugins = \"elsewhere\"\r\n", world.url);
+    let settings =
+        format!("\u{feff}\r\nredis = \"{}\"\r\n\r\nqueue = \"from-file\"\r\nplugins = \"elsewhere\"\r\n", world.url);
     world.write("ondue.toml", settings);
     world.write("elsewhere/echo.wasm", std::fs::read(component("echo")).unwrap());
     world.write("a/b/file", "");
     let below = |arguments: &[&str]| {
         let mut command = world.command(arguments);
-        command.current_dir(world.path("a/b")).env_remove("ONDUE_REDIS").env_remove("ONDUE_QUEUE").env("ONDUE_PORT", "tcp://unknown");
+        command
+            .current_dir(world.path("a/b"))
+            .env_remove("ONDUE_REDIS")
+            .env_remove("ONDUE_QUEUE")
+            .env("ONDUE_PORT", "tcp://unknown");
         command
     };
     let queue = |command: &mut std::process::Command| Output::of(command, b"").exits(0).json()["queue"].clone();

@@ -22,7 +22,10 @@ fn a_file_gives_the_same_tasks_however_it_was_saved() {
     for bytes in [LINES.join("\n").into_bytes(), windows.into_bytes(), utf16] {
         world.write("tasks.jsonl", bytes);
         assert_eq!(world.ondue(&["add", "--file", "tasks.jsonl"]).exits(0).stdout, "a\n1893456789012345679\nc\nd\n");
-        assert_eq!(world.list(State::Scheduled).iter().map(|task| task.due_ms).collect::<Vec<_>>(), [4_076_010_000_000; 4]);
+        assert_eq!(
+            world.list(State::Scheduled).iter().map(|task| task.due_ms).collect::<Vec<_>>(),
+            [4_076_010_000_000; 4]
+        );
         assert_eq!(world.show("a").param.get(), r#"{"n": 1893456789012345679, "s": "é"}"#);
         assert_eq!(world.show("1893456789012345679").expires_ms, Some(4_076_010_000_000 + 2 * 86_400_000));
         world.ondue(&["delete", "--executor", "echo"]).exits(0);
@@ -32,7 +35,8 @@ fn a_file_gives_the_same_tasks_however_it_was_saved() {
 #[test]
 fn a_bad_line_is_named_with_exactly_what_was_and_was_not_added() {
     let world = World::default();
-    let (good, long) = ("{\"executor\": \"echo\"}\n", format!(r#"{{"executor": "echo", "param": "{}"}}"#, "x".repeat(3 << 20)));
+    let (good, long) =
+        ("{\"executor\": \"echo\"}\n", format!(r#"{{"executor": "echo", "param": "{}"}}"#, "x".repeat(3 << 20)));
     let bad: [(&[u8], &str); 8] = [
         (br#"{"executor": "echo", "dealy": "5m"}"#, "unknown field `dealy`"),
         (br#"{"executor": "echo", "in": 30}"#, "in: \"30\" is not a duration"),
@@ -46,7 +50,12 @@ fn a_bad_line_is_named_with_exactly_what_was_and_was_not_added() {
     for (round, (line, cause)) in bad.into_iter().enumerate() {
         world.write("tasks.jsonl", [good.repeat(600).as_bytes(), b"\n", line, b"\n", good.as_bytes()].concat());
         let output = world.ondue(&["add", "--file", "tasks.jsonl"]).exits(1);
-        assert_has!(output.stderr, "tasks.jsonl:602: ", cause, "added 600 tasks; line 602 and all after it were not added");
+        assert_has!(
+            output.stderr,
+            "tasks.jsonl:602: ",
+            cause,
+            "added 600 tasks; line 602 and all after it were not added"
+        );
         assert_eq!((output.stdout.lines().count(), world.stats().counts.scheduled), (600, 600 * (round as u64 + 1)));
     }
 }
@@ -64,7 +73,9 @@ fn taken_ids_are_skipped_and_reported_and_flags_give_defaults() {
 #[test]
 fn a_stream_is_added_as_it_comes_in_constant_memory() {
     let world = World::default();
-    let mut add = Process::spawn(world.command(&["add", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()));
+    let mut add = Process::spawn(
+        world.command(&["add", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()),
+    );
     let mut pipe = add.0.stdin.take().unwrap();
     let line = format!("{}\n", json!({ "executor": "e", "id": "same", "replace": true, "param": "x".repeat(10_000) }));
     pipe.write_all(line.as_bytes()).unwrap();

@@ -42,7 +42,8 @@ impl Build {
     pub fn run(self) -> Outcome {
         let dir = self.dir.canonicalize().with_context(|| self.dir.display().to_string())?;
         let file = Some(File::find()?).filter(|file| file.path.is_some()).map_or_else(|| File::find_from(&dir), Ok)?;
-        let (plugins, sandbox) = (std::path::absolute(self.directories.plugins(&file))?, super::sandbox(&self.directories, &file)?);
+        let (plugins, sandbox) =
+            (std::path::absolute(self.directories.plugins(&file))?, super::sandbox(&self.directories, &file)?);
         if !self.watch {
             return build(&dir, &plugins, &sandbox).map(|()| Exit::Success);
         }
@@ -63,8 +64,12 @@ impl Build {
 
 /// The files that a person edits, and when.
 fn sources(dir: &Path, plugins: &Path) -> Vec<(PathBuf, Option<SystemTime>)> {
-    let is_made = |name: &str| name.starts_with('.') || ["target", "node_modules", "__pycache__", "Cargo.lock", "package-lock.json"].contains(&name);
-    let entries = dir.read_dir().into_iter().flatten().flatten().filter(|entry| !is_made(&entry.file_name().to_string_lossy()));
+    let is_made = |name: &str| {
+        name.starts_with('.')
+            || ["target", "dist", "node_modules", "__pycache__", "Cargo.lock", "package-lock.json"].contains(&name)
+    };
+    let entries =
+        dir.read_dir().into_iter().flatten().flatten().filter(|entry| !is_made(&entry.file_name().to_string_lossy()));
     let files = entries.filter(|entry| entry.path() != plugins).flat_map(|entry| match entry.file_type() {
         Ok(kind) if kind.is_dir() => sources(&entry.path(), plugins),
         _ => vec![(entry.path(), entry.path().metadata().and_then(|file| file.modified()).ok())],
@@ -91,20 +96,33 @@ fn build(dir: &Path, plugins: &Path, sandbox: &Sandbox) -> anyhow::Result<()> {
     }
     std::fs::set_permissions(stage.path().join(&component), std::fs::Permissions::from_mode(0o644))?;
     std::fs::rename(stage.path().join(&component), plugins.join(&component))?;
-    print::ignoring_closed_pipe(print::line(format_args!("Built {} ({})", plugins.join(&component).display(), print::short_digest(&digest))))
+    print::ignoring_closed_pipe(print::line(format_args!(
+        "Built {} ({})",
+        plugins.join(&component).display(),
+        print::short_digest(&digest)
+    )))
 }
 
 fn identify(dir: &Path) -> anyhow::Result<(Toolchain, String)> {
-    let kinds = [(Toolchain::Cargo, "Cargo.toml", "/package/name"), (Toolchain::Python, "pyproject.toml", "/project/name"), (Toolchain::Node, "package.json", "/name")];
+    let kinds = [
+        (Toolchain::Cargo, "Cargo.toml", "/package/name"),
+        (Toolchain::Python, "pyproject.toml", "/project/name"),
+        (Toolchain::Node, "package.json", "/name"),
+    ];
     let Some((toolchain, file, name_at)) = kinds.into_iter().find(|(_, file, _)| dir.join(file).exists()) else {
         bail!("{} has no Cargo.toml, pyproject.toml or package.json: make a project with `ondue new`", dir.display());
     };
     let path = dir.join(file);
     let description: Value = match toolchain {
-        Toolchain::Node => read_text(&path, 1 << 20).and_then(|text| Ok(serde_json::from_str(&text)?)).context(path.display().to_string())?,
+        Toolchain::Node => read_text(&path, 1 << 20)
+            .and_then(|text| Ok(serde_json::from_str(&text)?))
+            .context(path.display().to_string())?,
         _ => read_toml(&path)?,
     };
-    let name = description.pointer(name_at).and_then(Value::as_str).with_context(|| format!("{} names no package", path.display()))?;
+    let name = description
+        .pointer(name_at)
+        .and_then(Value::as_str)
+        .with_context(|| format!("{} names no package", path.display()))?;
     // Without an npm scope.
     Ok((toolchain, name.rsplit('/').next().unwrap_or(name).to_owned()))
 }
@@ -116,18 +134,30 @@ impl Toolchain {
             Self::Python => ("python3", "ondue-sdk/build.py"),
             Self::Node => ("node", "ondue-sdk/build.mjs"),
         };
-        ensure!(dir.join(script).exists(), "{} has no {script}: copy ondue-sdk from a project that `ondue new` made", dir.display());
+        ensure!(
+            dir.join(script).exists(),
+            "{} has no {script}: copy ondue-sdk from a project that `ondue new` made",
+            dir.display()
+        );
         self.run(Command::new(program).arg(script).arg(output).current_dir(dir).stdout(std::io::stderr())).map(drop)
     }
 
     fn build_with_cargo(self, dir: &Path, output: &Path) -> anyhow::Result<()> {
-        let library = self.run(Command::new("rustc").args(["--print", "target-libdir", "--target", WASM_TARGET]).current_dir(dir))?;
-        ensure!(Path::new(library.trim()).exists(), "Rust lacks its WebAssembly target: run `rustup target add {WASM_TARGET}`");
+        let library = self
+            .run(Command::new("rustc").args(["--print", "target-libdir", "--target", WASM_TARGET]).current_dir(dir))?;
+        ensure!(
+            Path::new(library.trim()).exists(),
+            "Rust lacks its WebAssembly target: run `rustup target add {WASM_TARGET}`"
+        );
         let arguments = ["build", "--release", "--target", WASM_TARGET, "--message-format", "json-render-diagnostics"];
         let messages = self.run(Command::new("cargo").args(arguments).current_dir(dir))?;
         let artifacts = messages.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        let mut files = artifacts.flat_map(|mut message| serde_json::from_value::<Vec<String>>(message["filenames"].take()).unwrap_or_default());
-        let built = files.find(|file| file.ends_with(".wasm")).context(r#"cargo made no .wasm file: set crate-type = ["cdylib"] under [lib]"#)?;
+        let mut files = artifacts.flat_map(|mut message| {
+            serde_json::from_value::<Vec<String>>(message["filenames"].take()).unwrap_or_default()
+        });
+        let built = files
+            .find(|file| file.ends_with(".wasm"))
+            .context(r#"cargo made no .wasm file: set crate-type = ["cdylib"] under [lib]"#)?;
         Ok(std::fs::copy(built, output).map(drop)?)
     }
 
@@ -141,10 +171,11 @@ impl Toolchain {
             Self::Node if cfg!(target_os = "macos") => "brew install node",
             Self::Node => "sudo apt-get install nodejs npm",
         };
-        let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output().map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => anyhow!("{program} is not installed: run `{install}`"),
-            _ => anyhow!("cannot run {program}: {error}"),
-        })?;
+        let output =
+            command.stdin(Stdio::null()).stderr(Stdio::inherit()).output().map_err(|error| match error.kind() {
+                std::io::ErrorKind::NotFound => anyhow!("{program} is not installed: run `{install}`"),
+                _ => anyhow!("cannot run {program}: {error}"),
+            })?;
         ensure!(output.status.success(), "the build failed, and the plugin directory is as it was");
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }

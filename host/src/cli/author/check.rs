@@ -19,12 +19,14 @@ pub struct Check {
 impl Check {
     pub fn run(self) -> Outcome {
         let file = File::find()?;
-        let plugin = match super::load(&self.plugin, &self.directories, &file, &super::sandbox(&self.directories, &file)?) {
-            Err(error) if self.format.json => {
-                return print::json(&serde_json::json!({ "loads": false, "error": format!("{error:#}") })).map(|()| Exit::Failure);
-            }
-            loaded => loaded.map_err(|error| error.context("it would not load"))?,
-        };
+        let plugin =
+            match super::load(&self.plugin, &self.directories, &file, &super::sandbox(&self.directories, &file)?) {
+                Err(error) if self.format.json => {
+                    return print::json(&serde_json::json!({ "loads": false, "error": format!("{error:#}") }))
+                        .map(|()| Exit::Failure);
+                }
+                loaded => loaded.map_err(|error| error.context("it would not load"))?,
+            };
         let (report, policy, imports) = (plugin.report(), &plugin.policy, &plugin.program.imports);
         if self.format.json {
             print::json(&serde_json::json!({
@@ -35,7 +37,12 @@ impl Check {
         }
 
         print::line(format_args!("{} would load", report.executor))?;
-        let limits = format!("{:?}, {}, {}", policy.timeout, ByteSize(policy.memory as u64), print::count(policy.max_attempts.into(), "attempt"));
+        let limits = format!(
+            "{:?}, {}, {}",
+            policy.timeout,
+            ByteSize(policy.memory as u64),
+            print::count(policy.max_attempts.into(), "attempt")
+        );
         let grants = if report.grants.is_empty() { vec!["nothing".into()] } else { report.grants };
         let is_granted = |import: &str| match import {
             _ if import.starts_with("wasi:http/outgoing-handler") => !policy.allow_http.is_empty(),
@@ -43,10 +50,20 @@ impl Check {
             _ if import.starts_with("ondue:executor/streams") => !policy.allow_publish.is_empty(),
             _ => !import.starts_with("wasi:sockets/") && !import.starts_with("wasi:filesystem/"),
         };
-        let imports = imports.iter().map(|import| format!("{import}{}", if is_granted(import) { "" } else { "  (reaches nothing)" }));
-        let sections = [("digest", vec![report.digest.unwrap_or_default()]), ("limits", vec![limits]), ("granted", grants), ("imports", imports.collect())];
+        let imports = imports
+            .iter()
+            .map(|import| format!("{import}{}", if is_granted(import) { "" } else { "  (reaches nothing)" }));
+        let sections = [
+            ("digest", vec![report.digest.unwrap_or_default()]),
+            ("limits", vec![limits]),
+            ("granted", grants),
+            ("imports", imports.collect()),
+        ];
         let rows = sections.into_iter().flat_map(|(name, lines)| {
-            lines.into_iter().enumerate().map(move |(index, line)| [if index == 0 { name } else { "" }.to_owned(), line])
+            lines
+                .into_iter()
+                .enumerate()
+                .map(move |(index, line)| [if index == 0 { name } else { "" }.to_owned(), line])
         });
         print::table(None, rows).map(|()| Exit::Success)
     }

@@ -22,7 +22,9 @@ fn sandbox(directories: &Directories, file: &File) -> anyhow::Result<Sandbox> {
 fn load(plugin: &str, directories: &Directories, file: &File, sandbox: &Sandbox) -> anyhow::Result<Plugin> {
     let path = Path::new(plugin);
     let (dir, executor): (PathBuf, _) = match path.extension().and_then(|extension| extension.to_str()) {
-        Some("wasm" | "toml") => (path.parent().unwrap_or(path).into(), path.file_stem().and_then(|stem| stem.to_str()).context("no name")?),
+        Some("wasm" | "toml") => {
+            (path.parent().unwrap_or(path).into(), path.file_stem().and_then(|stem| stem.to_str()).context("no name")?)
+        }
         _ => (directories.plugins(file), plugin),
     };
     ensure!(

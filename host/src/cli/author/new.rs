@@ -61,21 +61,33 @@ impl New {
             && name.ends_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
         ensure!(is_plain, "{name:?} cannot name a project: use letters, digits, - and _, and start with a letter");
-        ensure!(!["ondue", "ondue-sdk"].contains(&name), "the name {name} is taken by ondue's own files: choose another");
-        ensure!(dir.read_dir().map_or(true, |mut entries| entries.next().is_none()), "{} exists and is not empty", dir.display());
+        ensure!(
+            !["ondue", "ondue-sdk"].contains(&name),
+            "the name {name} is taken by ondue's own files: choose another"
+        );
+        ensure!(
+            dir.read_dir().map_or(true, |mut entries| entries.next().is_none()),
+            "{} exists and is not empty",
+            dir.display()
+        );
 
         let (template, sdk, test) = match self.lang {
             Language::Rust => ("templates/rust", "rust-sdk", "cargo test"),
-            Language::Python => ("templates/python", "python-sdk", "pytest"),
+            Language::Python => ("templates/python", "python-sdk", ".venv/bin/pytest"),
             Language::Js => ("templates/js", "js-sdk", "npm test"),
             Language::Ts => ("templates/ts", "js-sdk", "npm test"),
         };
         let source = bundled(&self.example.as_ref().map_or(template.into(), |example| format!("examples/{example}")));
         let own_name = format!("\"{}\"", self.example.as_deref().unwrap_or("__NAME__"));
         let adapt = |file: &str, text: &str| match file {
-            "Cargo.toml" => text.replacen(&own_name, &format!("\"{name}\""), 1).replace("../../../sdk/rust", "ondue-sdk") + RUST_WORKSPACE,
+            "Cargo.toml" => {
+                text.replacen(&own_name, &format!("\"{name}\""), 1).replace("../../../sdk/rust", "ondue-sdk")
+                    + RUST_WORKSPACE
+            }
             // An example may be granted its own executor.
-            "manifest.toml" => text.replace(&format!("allow_schedule = [{own_name}]"), &format!("allow_schedule = [\"{name}\"]")),
+            "manifest.toml" => {
+                text.replace(&format!("allow_schedule = [{own_name}]"), &format!("allow_schedule = [\"{name}\"]"))
+            }
             _ => text.replace("__NAME__", name),
         };
         let write = || {
@@ -88,7 +100,7 @@ impl New {
             if given.exists() { std::fs::rename(given, manifest) } else { std::fs::write(manifest, MANIFEST) }
         };
         write().with_context(|| format!("cannot write {}", dir.display()))?;
-        print::line(format_args!("Created {0}. Next:\n  cd {0}\n  {test}\n  ondue build", dir.display()))?;
+        print::line(format_args!("Created {0}. Next:\n  cd {0}\n  ondue build\n  {test}", dir.display()))?;
         Ok(Exit::Success)
     }
 }
@@ -106,7 +118,9 @@ fn copy(source: &Dir, to: &Path, adapt: &dyn Fn(&str, &str) -> String) -> std::i
         };
         match entry {
             DirEntry::Dir(dir) => copy(dir, &to.join(name), adapt)?,
-            DirEntry::File(file) => std::fs::write(to.join(name), adapt(name, &String::from_utf8_lossy(file.contents())))?,
+            DirEntry::File(file) => {
+                std::fs::write(to.join(name), adapt(name, &String::from_utf8_lossy(file.contents())))?
+            }
         }
     }
     Ok(())

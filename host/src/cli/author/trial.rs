@@ -69,12 +69,21 @@ impl Try {
                 (task, queue.name().into(), crate::worker::state_reader(queue))
             }
             None => {
-                let task = Task { id: "try".into(), param: crate::cli::add::read_param(self.param)?, due_ms: now_ms, ..Task::default() };
+                let task = Task {
+                    id: "try".into(),
+                    param: crate::cli::add::read_param(self.param)?,
+                    due_ms: now_ms,
+                    ..Task::default()
+                };
                 (task, self.target.names(&file).remove(0), Arc::new(|_, _| Box::pin(async { Ok(None) })))
             }
         };
         let plugin = super::load(self.plugin.as_deref().unwrap_or(&task.executor), &self.directories, &file, &sandbox)?;
-        let key = task.idempotency_key.as_deref().map(|key| Key::parse(key).context("the task's key is damaged")).transpose()?;
+        let key = task
+            .idempotency_key
+            .as_deref()
+            .map(|key| Key::parse(key).context("the task's key is damaged"))
+            .transpose()?;
         let attempt = Attempt {
             id: task.id.into(),
             queue: queue_name.into(),
@@ -106,10 +115,16 @@ impl Trial {
         let trial = Self { outcome, logs, memory_bytes: memory, effects: describe(effects), ..Self::default() };
         let ms = crate::task::time::millis;
         Ok(match end {
-            End::Returned(attempt::Outcome::Done(result)) => Self { result: result.map(RawValue::from_string).transpose()?, ..trial },
-            End::Returned(attempt::Outcome::Retry { reason, after }) => Self { error: Some(reason), delay_ms: after.map(ms), ..trial },
+            End::Returned(attempt::Outcome::Done(result)) => {
+                Self { result: result.map(RawValue::from_string).transpose()?, ..trial }
+            }
+            End::Returned(attempt::Outcome::Retry { reason, after }) => {
+                Self { error: Some(reason), delay_ms: after.map(ms), ..trial }
+            }
             End::Returned(attempt::Outcome::Snooze(delay)) => Self { delay_ms: Some(ms(delay)), ..trial },
-            End::Returned(attempt::Outcome::Fail(reason)) | End::Trapped(reason) => Self { error: Some(reason), ..trial },
+            End::Returned(attempt::Outcome::Fail(reason)) | End::Trapped(reason) => {
+                Self { error: Some(reason), ..trial }
+            }
             End::TimedOut(timeout) => Self { error: Some(format!("timed out after {timeout:?}")), ..trial },
             _ => trial,
         })
@@ -138,7 +153,8 @@ fn describe(effects: Effects) -> Vec<String> {
         Write::Increment(by) => format!("increment {key:?} by {by}"),
         Write::Delete => format!("delete {key:?}"),
     });
-    let messages = effects.messages.into_iter().map(|message| format!("publish to {}: {:?}", message.stream, message.fields));
+    let messages =
+        effects.messages.into_iter().map(|message| format!("publish to {}: {:?}", message.stream, message.fields));
     let follow_ups = effects.follow_ups.into_iter().map(|follow_up| match follow_up {
         FollowUp::Schedule(NewTask { executor, param, when, id, .. }) => {
             let when = match when {

@@ -43,7 +43,9 @@ async fn bullmq(url: String, param: Value, count: usize, concurrency: Option<usi
     let queue = bullmq::Queue::with_options("bench", options).await?;
     let began = Instant::now();
     for added in (0..count).step_by(1000) {
-        queue.add_bulk((added..count.min(added + 1000)).map(|_| bullmq::BulkJob::new("noop", &param)).collect()).await?;
+        queue
+            .add_bulk((added..count.min(added + 1000)).map(|_| bullmq::BulkJob::new("noop", &param)).collect())
+            .await?;
     }
     let Some(concurrency) = concurrency else { return Ok(began.elapsed()) };
 

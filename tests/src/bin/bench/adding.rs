@@ -76,7 +76,8 @@ pub fn run() {
         world.write("tasks.jsonl", format!("{line}\n").repeat(COUNT));
         None
     };
-    let file = ours("ondue add --file", write_file, |world| _ = world.ondue(&["add", "--file", "tasks.jsonl"]).exits(0));
+    let file =
+        ours("ondue add --file", write_file, |world| _ = world.ondue(&["add", "--file", "tasks.jsonl"]).exits(0));
     let apalis = theirs("apalis in bulk", |redis| peers::rust(redis, "apalis-add", COUNT, 0));
     let node = theirs("BullMQ for Node in bulk", |redis| peers::node(redis, "add", COUNT, 0, &[])[0]);
     let rust = theirs("BullMQ for Rust in bulk", |redis| peers::rust(redis, "bullmq-add", COUNT, 0));
@@ -84,16 +85,29 @@ pub fn run() {
     ratio("add --file, over apalis", file[0], apalis[0]);
     ratio("memory, over the smaller BullMQ's", client[1], node[1].min(rust[1]));
 
-    ours("ondue, the Rust client singly, 64 at once", |_| None, |world| {
-        together(async |another| {
-            while another() {
-                world.queue.add(later()).await.unwrap();
-            }
-        });
-    });
+    ours(
+        "ondue, the Rust client singly, 64 at once",
+        |_| None,
+        |world| {
+            together(async |another| {
+                while another() {
+                    world.queue.add(later()).await.unwrap();
+                }
+            });
+        },
+    );
     let port = free_port();
-    let listen = |world: &World| Some(world.daemon_from(world.command(&["run", "--listen", &format!("127.0.0.1:{port}")]).env("ONDUE_TOKEN", TOKEN)));
-    let http = ours("ondue over HTTP singly, 64 connections", listen, |_| together(|another| post_singly(port, &line, another)));
-    let singly = theirs("BullMQ for Node singly, 64 at once", |redis| peers::node(redis, "add-singly", COUNT, CONNECTIONS, &[])[0]);
+    let listen =
+        |world: &World| {
+            Some(world.daemon_from(
+                world.command(&["run", "--listen", &format!("127.0.0.1:{port}")]).env("ONDUE_TOKEN", TOKEN),
+            ))
+        };
+    let http = ours("ondue over HTTP singly, 64 connections", listen, |_| {
+        together(|another| post_singly(port, &line, another))
+    });
+    let singly = theirs("BullMQ for Node singly, 64 at once", |redis| {
+        peers::node(redis, "add-singly", COUNT, CONNECTIONS, &[])[0]
+    });
     ratio("HTTP, over BullMQ's in-process add", http[0], singly[0]);
 }

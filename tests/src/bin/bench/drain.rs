@@ -40,7 +40,9 @@ impl Drain<'_> {
             world.plugin(&executors[0], component, self.manifest);
             if self.executors > 0 {
                 executors = (0..self.executors).map(|index| format!("e{index}")).collect();
-                executors.iter().for_each(|name| world.write(&format!("plugins/{name}.toml"), "component = \"noop.wasm\""));
+                executors
+                    .iter()
+                    .for_each(|name| world.write(&format!("plugins/{name}.toml"), "component = \"noop.wasm\""));
             }
             // The empty name pauses the intake.
             world.redis().run(("SADD", world.key("paused"), &executors, ""));
@@ -67,7 +69,8 @@ impl Drain<'_> {
                 finished.store(true, Relaxed);
                 seconds
             });
-            let [daemon_us, redis_us] = [0, 1].map(|index| (cpu()[index] - before[index]).as_secs_f64() * 1e6 / count as f64);
+            let [daemon_us, redis_us] =
+                [0, 1].map(|index| (cpu()[index] - before[index]).as_secs_f64() * 1e6 / count as f64);
             if std::env::var_os("COMMANDS").is_some() {
                 print_commands(&world, count);
             }
@@ -83,7 +86,8 @@ fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
     let fields = |state: &str| executors.iter().map(|executor| format!("{state}:{executor}")).collect::<Vec<_>>();
     let (done, started) = (fields("done"), [fields("done"), fields("running")].concat());
     let mut sum = |fields: &[String]| {
-        let counts: Vec<Option<usize>> = redis::cmd("HMGET").arg(world.key("counts")).arg(fields).query(&mut connection).unwrap();
+        let counts: Vec<Option<usize>> =
+            redis::cmd("HMGET").arg(world.key("counts")).arg(fields).query(&mut connection).unwrap();
         counts.into_iter().flatten().sum::<usize>()
     };
     world.redis().run(("DEL", world.key("paused")));
@@ -136,7 +140,8 @@ fn zadd(world: &World, count: usize, member: impl Fn(usize) -> String) {
     for first in (0..count).step_by(1000) {
         let mut commands = redis::pipe();
         for index in first..count.min(first + 1000) {
-            let member = Member { bytes: member(index).into_bytes(), score: (now_ms() / 1000 - scatter(index) % 600) as f64 };
+            let member =
+                Member { bytes: member(index).into_bytes(), score: (now_ms() / 1000 - scatter(index) % 600) as f64 };
             if let Some(marker) = member.decode().unwrap().marker {
                 commands.set(ondue::queue::markers::Markers::name(&marker), 1);
             }
@@ -161,20 +166,26 @@ pub fn with_reuse() {
     let reuse = Drain { manifest: "reuse = 10000", arguments: &["--keep-done", "0"], ..Drain::default() };
     reuse.rate("ondue, reuse and no history, 300,000", 300_000, |_| noop());
     let ours = reuse.rate("ondue, reuse and no history, 7,500", 7500, |_| noop());
-    let theirs = peers::best("apalis without locks or events, batch", &[100, 500, 2000], |redis, n| peers::rust(redis, "apalis-drain", 7500, n));
+    let theirs = peers::best("apalis without locks or events, batch", &[100, 500, 2000], |redis, n| {
+        peers::rust(redis, "apalis-drain", 7500, n)
+    });
     ratio("over apalis", ours, theirs);
 }
 
 pub fn other_shapes() {
     let plain = Drain::default();
-    let grouped = plain.rate("100,000 in 10,000 groups", 100_000, |index| noop().group(format!("tenant-{}", index % 10_000)));
+    let grouped =
+        plain.rate("100,000 in 10,000 groups", 100_000, |index| noop().group(format!("tenant-{}", index % 10_000)));
     // Quoted, each with a group of its own and a marker. These keys' markers happen not to collide.
     let lilishop = |index: usize| {
         let key = format!("{{TIME_TRIGGER_BROADCAST}}_{}", 1_893_456_789_012_000_000 + index);
-        let message = format!(r#"{{"triggerExecutor":"noop","triggerTime":1767225600000,"param":{PARAM},"uniqueKey":"{key}","topic":"promotion"}}"#);
+        let message = format!(
+            r#"{{"triggerExecutor":"noop","triggerTime":1767225600000,"param":{PARAM},"uniqueKey":"{key}","topic":"promotion"}}"#
+        );
         json!(message).to_string()
     };
-    let lilishop = plain.rate_of("100,000 Lilishop members with markers", 100_000, |world| zadd(world, 100_000, lilishop));
+    let lilishop =
+        plain.rate_of("100,000 Lilishop members with markers", 100_000, |world| zadd(world, 100_000, lilishop));
     plain.rate("100,000 with business ids and scattered due times", 100_000, |index| {
         noop().id(format!("order:{}:cancel", scatter(index))).due(When::AtMs(now_ms() - scatter(index) % 3_600_000))
     });
@@ -203,13 +214,17 @@ pub fn at_scale() {
     let executors = Drain { executors: 1000, ..plain }.rate("300,000 over 1,000 executors", count, spread);
     let far = Drain { far_from_redis: true, ..plain }.rate("300,000 with 1 ms to Redis", count, |_| noop());
     let observed = Drain { observed: true, ..plain }.rate("300,000 with a dashboard and a scrape", count, |_| noop());
-    for (label, rate) in [("5 million pending", pending), ("1,000 executors", executors), ("1 ms to Redis", far), ("observed", observed)] {
+    for (label, rate) in
+        [("5 million pending", pending), ("1,000 executors", executors), ("1 ms to Redis", far), ("observed", observed)]
+    {
         ratio(&format!("{label}, over the plain case"), rate, base);
     }
 }
 
 pub fn languages() {
-    for (component, count) in [("c/example", 100_000), ("go/example", 20_000), ("js/noop", 20_000), ("python/noop", 5000)] {
+    for (component, count) in
+        [("c/example", 100_000), ("go/example", 20_000), ("js/noop", 20_000), ("python/noop", 5000)]
+    {
         let fresh = Drain { component: Some(component), manifest: "[config]\nquiet = true", ..Drain::default() };
         fresh.rate(&format!("{component}, a fresh instance each"), count, |_| noop());
     }
@@ -226,7 +241,8 @@ pub fn webhook() {
     let mut ours = f64::NAN;
     for (label, reuse) in [("ondue's webhook with reuse = 1000", 1000), ("ondue's webhook", 1)] {
         let manifest = format!("reuse = {reuse}\nallow_http = [\"{url}\"]\n[config]\nurl = \"{url}/hook\"");
-        ours = Drain { component: Some("webhook"), manifest: &manifest, ..Drain::default() }.rate(label, count, |_| noop());
+        ours = Drain { component: Some("webhook"), manifest: &manifest, ..Drain::default() }
+            .rate(label, count, |_| noop());
     }
     let theirs = peers::best("BullMQ for Node, POST with keep-alive, concurrency", &[50, 200], |redis, n| {
         peers::node(redis, "drain", count, n, &[&url])[0]

@@ -32,14 +32,21 @@ fn sample(world: &World, way: Way, rate: usize, seconds: usize) -> [f64; 4] {
     // A call every 2.5 ms, as the peer makes.
     for first in (0..count).step_by(rate / 400) {
         std::thread::sleep(Duration::from_secs_f64(first as f64 / rate as f64).saturating_sub(began.elapsed()));
-        let timed = (first..count.min(first + rate / 400)).map(|index| (format!("timed-{index}"), first_due + (index * 1000 / rate) as u64));
+        let timed = (first..count.min(first + rate / 400))
+            .map(|index| (format!("timed-{index}"), first_due + (index * 1000 / rate) as u64));
         let to_add = |(id, due): (String, u64)| probe(json!([["now_us"]])).id(id).due(When::AtMs(due));
         match way {
             Way::Add => _ = world.add_all(timed.map(to_add)),
             Way::AddToGroup => _ = world.add_all(timed.map(|timed| to_add(timed).group("b"))),
             Way::Zadd => {
-                let members = timed.map(|(id, due)| (due, json!({ "triggerExecutor": "probe", "taskId": id, "param": [["now_us"]] }).to_string()));
-                redis::cmd("ZADD").arg(world.queue.name()).arg(members.collect::<Vec<_>>()).exec(&mut connection).unwrap();
+                let members = timed.map(|(id, due)| {
+                    (due, json!({ "triggerExecutor": "probe", "taskId": id, "param": [["now_us"]] }).to_string())
+                });
+                redis::cmd("ZADD")
+                    .arg(world.queue.name())
+                    .arg(members.collect::<Vec<_>>())
+                    .exec(&mut connection)
+                    .unwrap();
             }
         }
     }
@@ -48,7 +55,9 @@ fn sample(world: &World, way: Way, rate: usize, seconds: usize) -> [f64; 4] {
     let filter = Filter::default().state(State::Done).pattern("timed-");
     let tasks = block_on(world.queue.list(&filter, Cursor::default(), count)).unwrap().tasks;
     assert_eq!(tasks.len(), count);
-    let figures = spread(tasks.iter().map(|task| (result(task)[0].as_f64().unwrap() - task.due_ms as f64 * 1000.0) / 1000.0).collect());
+    let figures = spread(
+        tasks.iter().map(|task| (result(task)[0].as_f64().unwrap() - task.due_ms as f64 * 1000.0) / 1000.0).collect(),
+    );
     assert!(figures[2] >= 0.0, "a task was early");
     figures
 }
@@ -102,9 +111,16 @@ pub fn beside_trouble() {
     let hanging = |world: &World| load(world, 100_000, |_| probe(hang.clone()).group("a"));
     beside("group B while group A holds 100,000 for a hanging endpoint", &grant, Way::AddToGroup, hanging, has_backlog);
     for language in ["python", "js"] {
-        let install = |world: &World| world.write("plugins/new.wasm", std::fs::read(component(&format!("{language}/noop"))).unwrap());
+        let install = |world: &World| {
+            world.write("plugins/new.wasm", std::fs::read(component(&format!("{language}/noop"))).unwrap())
+        };
         let loads = |world: &World| {
-            let is_loaded = || block_on(world.queue.daemons()).unwrap()[0].plugins.iter().any(|it| it.executor == "new" && it.digest.is_some());
+            let is_loaded = || {
+                block_on(world.queue.daemons()).unwrap()[0]
+                    .plugins
+                    .iter()
+                    .any(|it| it.executor == "new" && it.digest.is_some())
+            };
             ondue_tests::until("the new plugin", is_loaded);
             true
         };

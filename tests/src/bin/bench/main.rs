@@ -51,7 +51,8 @@ fn measure<const N: usize>(label: &str, units: [&str; N], mut once: impl FnMut()
     }
     let repeats = std::env::var("REPEATS").map_or(3, |repeats| repeats.parse().expect("REPEATS is a number"));
     let runs: Vec<[f64; N]> = (0..repeats).map(|_| once()).collect();
-    let medians = std::array::from_fn(|column| quantile(&mut runs.iter().map(|run| run[column]).collect::<Vec<_>>(), 0.5));
+    let medians =
+        std::array::from_fn(|column| quantile(&mut runs.iter().map(|run| run[column]).collect::<Vec<_>>(), 0.5));
     let figure = |(value, unit): (&f64, &str)| format!("{value:.*} {unit}", if *value >= 100.0 { 0 } else { 2 });
     println!("{label:<62} {}", medians.iter().zip(units).map(figure).collect::<Vec<_>>().join(", "));
     medians

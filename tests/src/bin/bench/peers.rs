@@ -23,18 +23,23 @@ pub fn rust(redis: &Redis, mode: &str, count: usize, setting: usize) -> f64 {
 
 /// The best median rate among the settings.
 pub fn best(label: &str, settings: &[usize], rate: impl Fn(&Redis, usize) -> f64) -> f64 {
-    let each = settings.iter().map(|setting| measure(&format!("{label} {setting}"), ["tasks/s"], || [rate(&Redis::start(&[]), *setting)])[0]);
+    let each = settings
+        .iter()
+        .map(|setting| measure(&format!("{label} {setting}"), ["tasks/s"], || [rate(&Redis::start(&[]), *setting)])[0]);
     each.fold(f64::NAN, f64::max)
 }
 
 pub fn node_drain() -> f64 {
     static RATE: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
-    *RATE.get_or_init(|| best("BullMQ for Node, concurrency", &[100, 200, 500], |redis, n| node(redis, "drain", 100_000, n, &[])[0]))
+    *RATE.get_or_init(|| {
+        best("BullMQ for Node, concurrency", &[100, 200, 500], |redis, n| node(redis, "drain", 100_000, n, &[])[0])
+    })
 }
 
 /// The faster of the two BullMQs.
 pub fn bullmq_drain() -> f64 {
     static RATE: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
-    let in_rust = || best("BullMQ for Rust, concurrency", &[50, 200], |redis, n| rust(redis, "bullmq-drain", 100_000, n));
+    let in_rust =
+        || best("BullMQ for Rust, concurrency", &[50, 200], |redis, n| rust(redis, "bullmq-drain", 100_000, n));
     *RATE.get_or_init(|| node_drain().max(in_rust()))
 }

@@ -1,0 +1,39 @@
+# Example Prometheus rules for ondue. Every daemon reports the whole queue's gauges, hence the `max`.
+groups:
+  - name: ondue
+    rules:
+      - alert: OndueDown
+        expr: absent(ondue_queue_up) or max by (queue) (ondue_queue_up) == 0
+        for: 1m
+        annotations:
+          summary: No daemon reaches the Redis of the queue {{ $labels.queue }}
+      - alert: OndueTasksWaiting
+        expr: max by (queue, executor) (ondue_oldest_due_seconds) > 300
+        for: 5m
+        annotations:
+          summary: Due tasks of {{ $labels.executor }} have not started; `ondue stats` says why
+      - alert: OndueLate
+        expr: histogram_quantile(0.99, sum by (executor, le) (rate(ondue_lateness_seconds_bucket[5m]))) > 1
+        for: 10m
+        annotations:
+          summary: Tasks of {{ $labels.executor }} start over a second late
+      - alert: OndueTasksDying
+        expr: delta((max by (queue, executor) (ondue_tasks{state="dead"}))[15m:]) > 0
+        annotations:
+          summary: Tasks of {{ $labels.executor }} are dead; see `ondue list --state dead`
+      - alert: OndueAttemptsFailing
+        expr: |
+          sum by (executor) (rate(ondue_attempts_total{outcome=~"retry|fail|trap|timeout"}[10m]))
+            / sum by (executor) (rate(ondue_attempts_total[10m])) > 0.25
+        for: 10m
+        annotations:
+          summary: Over a quarter of the attempts of {{ $labels.executor }} fail
+      - alert: OnduePluginBroken
+        expr: ondue_plugin_broken == 1
+        for: 2m
+        annotations:
+          summary: The files of {{ $labels.executor }} do not load; see `ondue plugins`
+      - alert: OndueLeasesLost
+        expr: sum by (queue) (increase(ondue_lost_leases_total[15m])) > 0
+        annotations:
+          summary: A daemon of the queue {{ $labels.queue }} died or lost touch with Redis
