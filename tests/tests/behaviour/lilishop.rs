@@ -252,3 +252,14 @@ fn going_back_to_java_pauses_the_intake_and_exports_what_remains() {
     assert_eq!(world.redis().call::<u64>(("ZCARD", "PROMOTION")), 4);
     assert_eq!([&retrying, &unserved, &deleted].map(|task| exists(&world, &task.1)), [true, true, false]);
 }
+
+#[test]
+fn the_guides_manifests_load() {
+    let world = shop();
+    world.plugin("webhook", "webhook", "");
+    for file in std::fs::read_dir(root().join("deploy/lilishop")).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), world.path("plugins").join(file.file_name())).unwrap();
+    }
+    let daemon = world.daemon_from(world.command(&["run"]).env("TRIGGER_SIGNING_KEY", "whsec_AAAA"));
+    assert_eq!(world.report(&daemon).unwrap().iter().filter(|plugin| plugin.grants.len() == 2).count(), 5);
+}
