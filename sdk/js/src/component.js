@@ -10,27 +10,50 @@ import * as task from "ondue:executor/task@1.0.0";
 import { captureConsole } from "./console.js";
 import { Retry, Snooze } from "./errors.js";
 import { attempt } from "./run.js";
-import { captureTimers, withTimers } from "./timers.js";
+import { captureTimers, clearTimers, raceTimers } from "./timers.js";
 import { millis } from "./values.js";
 
 const host = { config, followUps, log, state, streams, task };
+const WARM_UP_PARAMS = ['{"text":"a","number":1.5,"list":[1,null]}', '{"id":1000000000000000001}'];
+const WARM_UP_ROUNDS = 20;
 
 captureConsole();
 captureTimers();
+await warmUp();
+
+/** What the engine compiles and caches on a function's first calls goes into the snapshot, and no task repeats it. */
+async function warmUp() {
+  /** @type {import("../types/index.js").Handler[]} */
+  const handlers = [() => {}, async ({ param }) => param];
+  for (let round = 0; round < WARM_UP_ROUNDS; round++) {
+    for (const handle of handlers) for (const param of WARM_UP_PARAMS) await serve(handle).run(param);
+  }
+}
 
 /** @param {import("../types/index.js").Handler} handle */
 export function serve(handle) {
   if (typeof handle !== "function") throw new TypeError("the main module's default export must be a function");
   /** @type {import("../types/index.js").Handler} */
-  const timed = (task) => withTimers(() => handle(task));
+  const timed = (task) => raceTimers(handle(task));
   return {
     /** @param {string} param */
-    run: (param) => attempt(host, timed, param).then((val) => ({ tag: "done", val }), outcomeOf),
+    run(param) {
+      // A promise that the last task did not await may have started one since.
+      clearTimers();
+      return attempt(host, timed, param).then(done, outcomeOf);
+    },
   };
+}
+
+/** @param {string | undefined} val */
+function done(val) {
+  clearTimers();
+  return { tag: "done", val };
 }
 
 /** @param {Error} error */
 function outcomeOf(error) {
+  clearTimers();
   if (error instanceof Snooze) return { tag: "snooze", val: millis(error.waitMs) };
   if (error instanceof Retry) {
     const afterMs = error.afterMs === undefined ? undefined : millis(error.afterMs);

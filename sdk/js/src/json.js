@@ -2,18 +2,37 @@
 
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 // 2 ** 53 has 16 digits.
-const LONG = /\d{16}/;
+const LONG = 16;
+const { MAX_SAFE_INTEGER } = Number;
 // From here up a number is written with an exponent, and cannot pass for an id.
 const EXPONENTIAL = 1e21;
 
 /** @param {string} text */
 function parse(text) {
   const rounded = JSON.parse(text);
-  if (!LONG.test(text)) return rounded;
+  if (!mayBeRounded(rounded)) return rounded;
   const quoted = text.replace(STRING_OR_NUMBER, (token) =>
-    /^-?\d+$/.test(token) && !Number.isSafeInteger(Number(token)) ? `"${token}"` : token,
+    token.length >= LONG && /^-?\d+$/.test(token) && !Number.isSafeInteger(Number(token)) ? `"${token}"` : token,
   );
   return quoted === text ? rounded : restore(rounded, JSON.parse(quoted));
+}
+
+/**
+ * Looks at the values and not the text, because the engine interprets a regular expression character by character.
+ * @param {unknown} parsed
+ */
+function mayBeRounded(parsed) {
+  const lists = [typeof parsed === "object" && parsed !== null ? Object.values(parsed) : [parsed]];
+  for (let list = lists.pop(); list; list = lists.pop()) {
+    // An iterator would cost more than the loop's body.
+    for (let at = 0; at < list.length; at++) {
+      const value = list[at];
+      if (typeof value === "number") {
+        if (value > MAX_SAFE_INTEGER || value < -MAX_SAFE_INTEGER) return true;
+      } else if (typeof value === "object" && value !== null) lists.push(Object.values(value));
+    }
+  }
+  return false;
 }
 
 /**
@@ -36,7 +55,7 @@ function restore(rounded, quoted) {
 function stringify(value) {
   let bigints = false;
   const plain = JSON.stringify(value, (_, item) => {
-    if (typeof item === "number" && Math.abs(item) > Number.MAX_SAFE_INTEGER && Math.abs(item) < EXPONENTIAL) {
+    if (typeof item === "number" && Math.abs(item) > MAX_SAFE_INTEGER && Math.abs(item) < EXPONENTIAL) {
       throw new RangeError(`the number ${item} may have been rounded: use a bigint or a string`);
     }
     bigints ||= typeof item === "bigint";

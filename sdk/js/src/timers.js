@@ -33,19 +33,19 @@ export function captureTimers() {
 }
 
 /**
- * Settles as the work does, unless one of its timers throws first.
- * @param {() => unknown} work
+ * Settles as a handler's result does, unless a timer throws first. A plain value is settled before any timer can fire.
+ * @param {unknown} result
  */
-export async function withTimers(work) {
-  try {
-    return await new Promise((resolve, reject) => {
-      abort = reject;
-      Promise.resolve(work()).then(resolve, reject);
-    });
-  } finally {
-    if (pending.size > 0) {
-      pending.forEach((timer) => clearTimeout(timer));
-      pending.clear();
-    }
-  }
+export function raceTimers(result) {
+  if (result === undefined || typeof Object(result).then !== "function") return result;
+  return new Promise((resolve, reject) => {
+    abort = reject;
+    Promise.resolve(result).then(resolve, reject);
+  });
+}
+
+export function clearTimers() {
+  if (pending.size === 0) return;
+  pending.forEach((timer) => clearTimeout(timer));
+  pending.clear();
 }

@@ -16,6 +16,12 @@ test("a long integer is read as a bigint, and nothing else changes", () => {
   assert.equal(json.stringify(value), text);
 });
 
+test("a long integer is found alone, deep down, and beyond a number's range", () => {
+  assert.equal(json.parse(`-${ID}`), -ID);
+  assert.deepEqual(json.parse('[{"a":[1]},{"b":[null,9007199254740992]}]'), [{ a: [1] }, { b: [null, 2n ** 53n] }]);
+  assert.deepEqual(json.parse(`[${10n ** 400n},1e30]`), [10n ** 400n, 1e30]);
+});
+
 test("a string that looks like the writer's own mark stays a string", () => {
   assert.equal(json.stringify(["bigint0:1", 2n]), '["bigint0:1",2]');
 });

@@ -19,6 +19,8 @@ _LATE_IMPORTS = """
     _strptime ast difflib tokenize unicodedata warnings encodings.ascii encodings.idna encodings.latin_1
     encodings.unicode_escape encodings.utf_8_sig encodings.utf_16 encodings.utf_16_be encodings.utf_16_le
 """
+_WARM_UP_PARAM = '{"id":1000000000000000001,"text":"a","number":1.5,"list":[1,null]}'
+_WARM_UP_ROUNDS = 100
 
 
 def export(module: str) -> type:
@@ -31,7 +33,24 @@ def export(module: str) -> type:
     handle: Any = getattr(importlib.import_module(module), "handle", None)
     if not callable(handle):
         raise TypeError(f"the module {module} must define a function `handle(task)`")
-    kind, host = _param.kind_of(handle), WasmHost()
+    kind = _param.kind_of(handle)
+    _warm_up()
+    # A collection would write to every object of the snapshot, and so copy its pages for each task.
+    gc.collect()
+    gc.freeze()
+    return _serve(handle, kind)
+
+
+def _warm_up() -> None:
+    """Python specialises code and fills caches on the first calls. Done before the snapshot, no task repeats that."""
+    for handle in (lambda task: None, lambda task: task.param):
+        handler = _serve(handle, Any)()
+        for _ in range(_WARM_UP_ROUNDS):
+            handler.run(_WARM_UP_PARAM)
+
+
+def _serve(handle: _run.Handler, kind: Any) -> type:
+    host = WasmHost()
 
     class Handler:
         def run(self, param: str) -> wit.Outcome:
@@ -48,8 +67,4 @@ def export(module: str) -> type:
                 sys.stdout.flush()
                 sys.stderr.flush()
 
-    sys.stdout.flush()
-    # A collection would write to every object of the snapshot, and so copy its pages for each task.
-    gc.collect()
-    gc.freeze()
     return Handler

@@ -1,6 +1,5 @@
 """One attempt: from the `param` to the handler, and from what it does to an outcome."""
 
-import json
 import logging
 import re
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 from . import _host, _param
 from ._errors import Fail, Retry, Snooze
 from ._task import Task
-from ._values import escape_surrogates, to_json
+from ._values import escape_surrogates, from_json, to_json
 
 Handler = Callable[[Task[Any]], object]
 
@@ -19,7 +18,7 @@ Handler = Callable[[Task[Any]], object]
 def attempt(host: _host.Host, handler: Handler, kind: Any, param: str) -> str | None:
     """Returns the result's JSON, or raises `Retry`, `Snooze` or `Fail` and nothing else."""
     try:
-        value = json.loads(param)
+        value = from_json(param)
     except (ValueError, RecursionError) as error:
         raise Fail(f"bad param: {error}") from error
     _host.running = host

@@ -39,6 +39,18 @@ def _fields(value: object) -> dict[str, object]:
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_fields)
+_DECODER = json.JSONDecoder()
+
+
+def from_json(source: str) -> object:
+    """As `json.loads`, which is left the rare cases because it runs two regular expressions to skip white space."""
+    try:
+        value, end = _DECODER.raw_decode(source)
+        if end == len(source):
+            return value
+    except ValueError:
+        pass
+    return json.loads(source)
 
 
 def to_json(value: object) -> str:

@@ -8,6 +8,7 @@ from typing import Literal, NotRequired, TypedDict
 import pytest
 
 from ondue import Fail, Refused, Retry, Snooze, Task, config, follow_ups, http, state, streams
+from ondue._values import from_json
 from ondue.testing import Daemon
 
 ID = 1893456789012345679
@@ -136,3 +137,10 @@ def test_requests_and_logs_are_recorded():
 def test_a_call_outside_a_task_says_where_it_belongs():
     with pytest.raises(RuntimeError, match="inside `handle`"):
         config.get("url")
+
+
+def test_json_may_have_white_space_around_it_and_nothing_else():
+    assert from_json(f"[{ID}]") == from_json(f" [{ID}]") == from_json(f"[{ID}]\n") == [ID]
+    for source in ("", "[1] 2", "[1"):
+        with pytest.raises(ValueError, match="line 1"):
+            from_json(source)
