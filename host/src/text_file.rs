@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error};
 
+const WHOLE: &str = "a whole number above 0, without quotes";
 const MAX_TOML_BYTES: u64 = 1 << 20;
 
 /// UTF-8, from a source that may start with a byte-order mark of UTF-8 or UTF-16.
@@ -37,7 +38,12 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
         let before = &text[..error.span().map_or(0, |span| span.start)];
         let line = before.rsplit('\n').next().unwrap_or_default();
         let key = line.split_once('=').map_or(String::new(), |(key, _)| format!("{}: ", key.trim()));
-        anyhow!("{}:{}: {key}{}", path.display(), before.matches('\n').count() + 1, error.message().trim())
+        anyhow!(
+            "{}:{}: {key}{}",
+            path.display(),
+            before.matches('\n').count() + 1,
+            error.message().trim().replace("a nonzero u32", WHOLE).replace("a nonzero u16", WHOLE)
+        )
     })
 }
 

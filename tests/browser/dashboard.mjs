@@ -1,6 +1,8 @@
 // Uses the dashboard as a person would. The Rust test of the same name sets up the daemon and its tasks.
 // Usage: node dashboard.mjs URL TOKEN
 
+/* global document, getComputedStyle, innerWidth -- in functions that run in the page */
+
 import assert from "node:assert/strict";
 
 import { launch } from "./launch.mjs";

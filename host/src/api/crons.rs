@@ -27,7 +27,7 @@ pub async fn list(Chosen(queue): Chosen) -> Answer<Json<Vec<StoredCron>>> {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[schema(example = json!({ "expression": "30 2 * * *", "executor": "report", "zone": "Europe/Berlin" }))]
+#[schema(example = json!({ "expression": "30 2 * * *", "executor": "report", "tz": "Europe/Berlin" }))]
 pub struct CronRequest {
     /// Five fields, or six with seconds first.
     expression: String,
@@ -36,7 +36,7 @@ pub struct CronRequest {
     #[schema(value_type = Value)]
     param: Box<RawValue>,
     /// An IANA name. The default is UTC.
-    zone: Option<String>,
+    tz: Option<String>,
     #[serde(default)]
     missed: Missed,
 }
@@ -44,12 +44,12 @@ pub struct CronRequest {
 /// Store a recurring task, in place of any with its name
 #[utoipa::path(put, path = "/v1/crons/{name}", operation_id = "set_cron", params(("name" = String, Path), QueueName), request_body = CronRequest, responses((status = 200, description = "Stored", body = StoredCron), Problem))]
 pub async fn set(Chosen(queue): Chosen, Name(name): Name, body: Body) -> Answer<Json<StoredCron>> {
-    let CronRequest { expression, executor, param, zone, missed } =
+    let CronRequest { expression, executor, param, tz, missed } =
         extract::object(&extract::text(body, MAX_REQUEST_BYTES).await?)?;
     queue
         .set_cron(
             &Cron::new(&name, expression, NewTask::raw(executor, param))
-                .zone(zone.unwrap_or("UTC".into()))
+                .zone(tz.unwrap_or("UTC".into()))
                 .missed(missed),
         )
         .await?;

@@ -1,12 +1,15 @@
 //! Reading a request's queue, query, path and body, with each failure as a problem.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRequestParts, MatchedPath, Request, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::Response;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
@@ -52,6 +55,48 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
         Ok(Self(axum::extract::Query::try_from_uri(&parts.uri).map_err(|error| Invalid(error.body_text()))?.0))
     }
+}
+
+/// By method and path, as the OpenAPI document lists them.
+pub type QueryParameters = HashMap<(String, String), Vec<String>>;
+
+pub fn query_parameters(document: &utoipa::openapi::OpenApi) -> QueryParameters {
+    let paths = serde_json::json!(document.paths.paths);
+    let operations = paths.as_object().into_iter().flatten().flat_map(|(path, methods)| {
+        methods.as_object().into_iter().flatten().map(move |(method, operation)| {
+            let in_query = operation["parameters"].as_array().into_iter().flatten().filter(|it| it["in"] == "query");
+            (
+                (method.to_uppercase(), path.clone()),
+                in_query.filter_map(|it| Some(it["name"].as_str()?.to_owned())).collect(),
+            )
+        })
+    });
+    operations.collect()
+}
+
+/// Ignoring `?dry_run=true` or a misspelt `?queue=` would do what the caller meant to avoid.
+pub async fn refuse_unknown_parameters(
+    State(known): State<Arc<QueryParameters>>,
+    path: MatchedPath,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    if request.uri().query().is_some()
+        && let Some(known) = known.get(&(request.method().to_string(), path.as_str().to_owned()))
+    {
+        let given: Vec<(String, String)> =
+            axum::extract::Query::try_from_uri(request.uri()).map_err(|error| Invalid(error.body_text()))?.0;
+        for (index, (name, _)) in given.iter().enumerate() {
+            // A client may add the queue to every call.
+            if (name != "queue" && !known.contains(name)) || given[..index].iter().any(|(earlier, _)| earlier == name) {
+                return Err(Invalid(format!(
+                    "the query parameter {name:?} is unknown here, or repeated; this call takes {known:?}"
+                ))
+                .into());
+            }
+        }
+    }
+    Ok(next.run(request).await)
 }
 
 /// The one variable part of the path.

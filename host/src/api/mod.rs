@@ -47,8 +47,8 @@ type Shared = State<Arc<Api>>;
 
 /// Serves on a thread of its own, so that neither guests nor a flood of requests hold up the other.
 pub fn start(address: &str, token: &str, daemon: Arc<Daemon>, queues: &[Queue]) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    let listener =
+        std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address} (give host:port)"))?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     let api = Arc::new(Api {
         daemon,
@@ -58,7 +58,8 @@ pub fn start(address: &str, token: &str, daemon: Arc<Daemon>, queues: &[Queue]) 
         scrape: health::LastScrape::default(),
     });
     std::thread::Builder::new().name("api".into()).spawn(move || {
-        if let Err(error) = runtime.block_on(server::serve(listener, router(api))) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        if let Err(error) = runtime.and_then(|runtime| runtime.block_on(server::serve(listener, router(api)))) {
             tracing::error!("the HTTP API has stopped: {error}");
         }
     })?;
@@ -93,7 +94,9 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(crons::set, crons::remove))
         .routes(routes!(crons::next))
         .split_for_parts();
+    let known_parameters = Arc::new(extract::query_parameters(&document));
     guarded
+        .route_layer(axum::middleware::from_fn_with_state(known_parameters, extract::refuse_unknown_parameters))
         .route("/openapi.json", get(async move || Json(document)))
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method")

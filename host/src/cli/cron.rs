@@ -21,7 +21,7 @@ pub enum Command {
     Add(Add),
     /// List the recurring tasks and their next times
     List(Common),
-    /// Print a recurring task's next times
+    /// Print a recurring task's next times, one RFC 3339 time a line (also with --json)
     #[command(after_help = "Example:\n  ondue cron next nightly-report --after '2027-03-27 12:00' --count 3")]
     Next {
         name: String,

@@ -30,10 +30,14 @@ pub fn run(mut run: Run) -> Outcome {
         .filter(|port| TcpStream::connect(("localhost", *port)).is_err());
     let _redis = silent_port.map(|port| Redis::start(port, &file.dir().join(".ondue"))).transpose()?;
 
-    let listen = match &run.daemon.listen {
-        Some(listen) => listen.clone(),
-        None => TcpListener::bind(DASHBOARD).or_else(|_| TcpListener::bind("127.0.0.1:0"))?.local_addr()?.to_string(),
+    let bound = match &run.daemon.listen {
+        Some(listen) => {
+            TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen} (give host:port)"))?
+        }
+        None => TcpListener::bind(DASHBOARD).or_else(|_| TcpListener::bind("127.0.0.1:0"))?,
     };
+    let listen = bound.local_addr()?.to_string();
+    drop(bound);
     // A token that the user chose may be a real one, and stays out of the terminal.
     let login = if run.daemon.token.is_none() {
         format!("#token={}", run.daemon.token.insert(Key::random().to_string()))
@@ -42,7 +46,7 @@ pub fn run(mut run: Run) -> Outcome {
     };
     print::note(format_args!("Dashboard: http://{listen}/{login}\nPlugins:   {}", plugins.display()));
     run.daemon.listen = Some(listen);
-    run::serve(&run, &file)
+    run::serve(&run, &file, true)
 }
 
 /// So that other commands in this directory find the same Redis, queue and plugins.
@@ -50,6 +54,7 @@ fn write_settings(run: &Run) -> anyhow::Result<()> {
     let none = File::default();
     let mut settings = toml::Table::new();
     let url = run.target.url(&none);
+    crate::queue::check_url(url)?;
     // The file may be committed, so a password stays out of it.
     if !url.contains(['@', '?']) {
         settings.insert("redis".into(), url.into());

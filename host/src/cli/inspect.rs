@@ -22,7 +22,7 @@ pub struct Show {
 
 pub fn unknown_id(id: &str) -> String {
     format!(
-        "unknown id: no stored task is {} (a member of the sorted set has no id until it is due: try `ondue list --match`)",
+        "unknown id: no stored task is {} (one that is still incoming is found by `ondue list --match`, and changed with ZREM or ZADD)",
         printable(id)
     )
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
 
 use super::settings::{DaemonSettings, Directories, File, LogFormat, Target};
 use super::{Exit, Outcome};
@@ -27,27 +28,28 @@ pub fn run(mut run: Run) -> Outcome {
     let file = File::find()?;
     run.daemon = run.daemon.or(&file)?;
     start_logging(&run.daemon)?;
-    serve(&run, &file)
+    // Under `nohup`, or from a log rotator, a hang-up does not mean stop.
+    serve(&run, &file, false)
 }
 
 /// `run.daemon` is complete, and logging has started.
-pub fn serve(run: &Run, file: &File) -> Outcome {
+pub fn serve(run: &Run, file: &File, stop_at_hangup: bool) -> Outcome {
     let config = config(run, file)?;
     let token =
         || run.daemon.token.as_ref().context("--listen needs a token: set ONDUE_TOKEN, say to `openssl rand -hex 24`");
     let listen = run.daemon.listen.as_ref().map(|address| token().map(|token| (address, token))).transpose()?;
     raise_open_file_limit();
     let tracer = trace::start()?;
-    let guests = tokio::runtime::Builder::new_multi_thread().thread_name("guest").enable_all().build()?;
     let outcome = super::block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut hangup = signal(SignalKind::hangup())?;
         // A renewal that meets a dead connection must find that out, and try again, well within the lease.
         let timeout = (config.lease / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
         let mut queues = Vec::new();
         for name in run.target.names(file) {
             queues.push((run.target.connect_to(file, &name, Some(timeout)).await?, run.daemon.markers(file, &name)));
         }
-        let daemon = Daemon::new(config, &queues, guests.handle().clone()).await?;
+        let daemon = Daemon::new(config, &queues).await?;
         if let Some((address, token)) = listen {
             crate::api::start(
                 address,
@@ -60,11 +62,11 @@ pub fn serve(run: &Run, file: &File) -> Outcome {
             tokio::select! {
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}
+                _ = hangup.recv(), if stop_at_hangup => {}
             }
         };
         daemon.run(signalled).await.map(|()| Exit::Success)
     });
-    guests.shutdown_background();
     if let Some(Err(error)) = tracer.map(|tracer| tracer.shutdown_with_timeout(Duration::from_secs(1))) {
         tracing::warn!("the last spans were not sent: {error}");
     }
@@ -117,12 +119,14 @@ fn raise_open_file_limit() {
 pub fn start_logging(settings: &DaemonSettings) -> anyhow::Result<()> {
     let level = settings.log_level.as_deref().unwrap_or("info");
     // A bare level is for ondue and its guests, not for the compiler and every other library.
-    let directives = level.split(',').map(|part| match part.trim().parse::<tracing::Level>() {
-        Ok(level) => format!("{},ondue={level},guest={level}", level.min(tracing::Level::WARN)),
-        Err(_) => part.to_owned(),
+    let directives = level.split(',').map(|part| match part.trim().parse::<LevelFilter>() {
+        Ok(level) => Ok(format!("{},ondue={level},guest={level}", level.min(LevelFilter::WARN))),
+        Err(_) if part.contains('=') => Ok(part.to_owned()),
+        // The filter would take it for a module's name, and log nothing.
+        Err(_) => Err(anyhow::anyhow!("{part:?} is not a log level: use error, warn, info, debug or trace")),
     });
-    let filter = EnvFilter::try_new(directives.collect::<Vec<_>>().join(","))
-        .with_context(|| format!("bad log level {level:?}"))?;
+    let directives = directives.collect::<anyhow::Result<Vec<_>>>()?.join(",");
+    let filter = EnvFilter::try_new(directives).with_context(|| format!("bad log level {level:?}"))?;
     let logs =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
     match settings.log_format {

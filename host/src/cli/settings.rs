@@ -26,6 +26,7 @@ const DEFAULT_QUEUE: &str = "ondue";
 pub struct Target {
     /// A server, any Cluster node, rediss://... or redis+sentinel://host:port,.../name [default: redis://127.0.0.1:6379]
     #[arg(long, env = "ONDUE_REDIS", hide_env_values = true, value_name = "URL")]
+    #[serde(deserialize_with = "redis_url")]
     pub redis: Option<String>,
     /// The queue; `run`, `stats`, `plugins` and `doctor` take several [default: ondue]
     #[arg(long, env = "ONDUE_QUEUE", value_name = "NAME", value_delimiter = ',')]
@@ -168,8 +169,14 @@ impl<'de> Deserialize<'de> for KnownKey {
     }
 }
 
+fn redis_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(deserializer)?;
+    crate::queue::check_url(&url).map(|()| Some(url)).map_err(D::Error::custom)
+}
+
 fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(one) if one.trim().is_empty() => Err(D::Error::custom("the name is empty")),
         toml::Value::String(one) => Ok(vec![one]),
         many => many.try_into().map_err(|_| D::Error::custom("expected a name or a list of names")),
     }
@@ -184,7 +191,7 @@ impl Target {
         let given = [&self.queue, &file.target.queue].into_iter().find(|names| !names.is_empty());
         let mut seen = std::collections::HashSet::new();
         given.map_or(vec![DEFAULT_QUEUE.into()], |names| {
-            names.iter().filter(|name| seen.insert(*name)).cloned().collect()
+            names.iter().map(|name| name.trim()).filter(|name| seen.insert(*name)).map(str::to_owned).collect()
         })
     }
 

@@ -64,23 +64,18 @@ struct Served {
 }
 
 impl Daemon {
-    /// Guests run on `guests`, so that however busy they are, the caller's runtime keeps leases and intake going.
-    pub async fn new(
-        config: Config,
-        queues: &[(Queue, Mode)],
-        guests: tokio::runtime::Handle,
-    ) -> anyhow::Result<Arc<Self>> {
+    /// Guests have threads of their own, so however busy they are, the caller's runtime keeps leases and intake going.
+    pub async fn new(config: Config, queues: &[(Queue, Mode)]) -> anyhow::Result<Arc<Self>> {
         for (queue, _) in queues {
             check(queue, config.allow_eviction).await?;
         }
         let sandbox = Arc::new(Sandbox::new(config.slots, config.cache_dir.as_deref())?);
         let plugins = registry::watch(config.plugins.clone(), config.scan_interval, sandbox.clone())?;
-        let runners = Runners::new(sandbox, Budget::new(config.slots, config.memory_budget), guests);
-        let slots_per_claim = config.slots.div_ceil(2 * queues.len());
+        let runners = Runners::new(sandbox, Budget::new(config.slots, config.memory_budget))?;
         let mut served = Vec::new();
         for (queue, markers) in queues {
             let settings =
-                worker::Settings { lease: config.lease, keep: config.keep, markers: *markers, slots_per_claim };
+                worker::Settings { lease: config.lease, keep: config.keep, markers: *markers, queues: queues.len() };
             let worker = Worker::new(
                 queue.on_own_connection(None),
                 queue.now_ms().await?,

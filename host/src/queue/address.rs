@@ -172,7 +172,8 @@ fn parse_server(url: &str, options: &Options) -> Result<ConnectionInfo, Invalid>
             info = client.map_err(|error| bad_file(&error))?.get_connection_info().clone();
         }
     }
-    let settings = info.redis_settings().clone().set_skip_set_lib_name();
+    // Scores are compared as the text that RESP2 gives.
+    let settings = info.redis_settings().clone().set_skip_set_lib_name().set_protocol(redis::ProtocolVersion::RESP2);
     Ok(info.set_redis_settings(settings).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
 }
 
@@ -195,6 +196,10 @@ fn parse_sentinel(scheme: &str, rest: &str, options: &Options) -> Result<(Connec
     let nodes = hosts.iter().map(|host| parse_server(&format!("{scheme}://{user}:{password}@{host}"), options));
     let sentinel = Sentinel { nodes: nodes.collect::<Result<_, _>>()?, primary: primary.to_owned() };
     Ok((parse_server(&format!("{scheme}://{credentials}@{}/{db}", hosts[0]), options)?, Some(sentinel)))
+}
+
+pub fn check_url(url: &str) -> Result<(), Invalid> {
+    Address::parse(url, &Options::default()).map(drop)
 }
 
 /// The port of a URL that names a plain server on this machine, with no password.

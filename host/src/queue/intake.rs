@@ -85,7 +85,7 @@ impl Queue {
     }
 
     /// Takes each member that is still there with its score: as its task, or as a dead one with the reason.
-    /// Returns how many this call took.
+    /// Returns how many this call took. One call at a time for each client.
     pub async fn take_members(&self, members: &[Decoded]) -> Result<usize> {
         let nothing = NewTask::raw("", Box::default());
         let stored = |(DueMember { member, .. }, task): &Decoded| {
@@ -97,7 +97,8 @@ impl Queue {
         };
         let (made_ids, heads): (Vec<String>, Vec<Vec<u8>>) = members.iter().map(stored).unzip();
 
-        let mut call = script!(Drain, "intake", ["record", "waiting", "life"]);
+        let mut call =
+            script!(Drain, "intake", ["record", "waiting", "life"]).with_receipt_at(self.intake_id, Key::random());
         let mut request = Request {
             members: call.all_bytes(members.iter().map(|(due, _)| due.member.bytes.as_slice())),
             heads: call.all_bytes(heads.iter().map(Vec::as_slice)),

@@ -80,9 +80,11 @@ impl Markers {
         let call = &call;
         let send = |mut connection| async move { call.invoke_async(&mut connection).await };
         let refusals: HashMap<usize, String> = self.server.link.run(self.server.patience, send).await?;
-        let verdicts = tasks.iter().zip(1..).map(|((_, marker), index)| {
+        let verdicts = tasks.iter().zip(1..).map(|((key, marker), index)| {
             match refusals.get(&index).map(|receipt| receipt.split_at_checked(Key::TEXT_BYTES)) {
                 None => Verdict::Run,
+                // A failover has undone its first attempt, but not the release of its pass.
+                Some(Some((winner, _))) if winner == key.to_string() => Verdict::Run,
                 Some(None) => Verdict::Missing,
                 Some(Some((winner, subject))) if subject == marker.subject => Verdict::Twin(winner.to_owned()),
                 Some(Some((_, subject))) => Verdict::Collision(subject.to_owned()),

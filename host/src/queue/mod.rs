@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use add::{Added, Addition};
-pub use address::loopback_port;
+pub use address::{check_url, loopback_port};
 pub use change::{BulkChange, Change, Progress};
 pub use cron::StoredCron;
 #[cfg(feature = "daemon")]
@@ -98,8 +98,9 @@ pub struct Queue {
     options: Arc<Options>,
     /// How long a call is sent again; `None` for ever.
     patience: Option<Duration>,
-    /// Names the receipt of this client's settlements, which are sent one at a time.
-    client_id: Key,
+    /// Name the receipts of this client's settlements and intakes, each of which are sent one at a time.
+    settler_id: Key,
+    intake_id: Key,
     single_adds: Arc<add::SingleAdds>,
 }
 
@@ -123,7 +124,8 @@ impl Queue {
             link: Arc::new(link),
             options: Arc::new(options),
             patience: Some(PATIENCE),
-            client_id: Key::random(),
+            settler_id: Key::random(),
+            intake_id: Key::random(),
             single_adds: Arc::default(),
         };
         queue.check_durability().await?;
@@ -143,7 +145,14 @@ impl Queue {
     #[doc(hidden)]
     pub fn on_own_connection(&self, patience: Option<Duration>) -> Self {
         let link = Arc::new(self.link.another());
-        Self { link, patience, client_id: Key::random(), single_adds: Arc::default(), ..self.clone() }
+        Self {
+            link,
+            patience,
+            settler_id: Key::random(),
+            intake_id: Key::random(),
+            single_adds: Arc::default(),
+            ..self.clone()
+        }
     }
 
     async fn query<T: redis::FromRedisValue>(&self, pipeline: &redis::Pipeline) -> Result<T> {

@@ -165,7 +165,7 @@ impl Queue {
 
         let mut call =
             script!(Drain, "settle", ["record", "waiting", "life", "history", "effects"], ["state", "state-expiries"])
-                .with_receipt_at(self.client_id, request_id);
+                .with_receipt_at(self.settler_id, request_id);
         let mut claims = Vec::new();
         for &Settlement { executor, token, last, ref endings } in settlements {
             call.executor(executor);

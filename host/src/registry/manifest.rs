@@ -48,6 +48,21 @@ pub enum Delivery {
     AtMostOnce,
 }
 
+/// A line that is appended to a manifest lands in its last table. These keys can only have been meant for the top,
+/// and the next may be a guest's own.
+const NEVER_CONFIG: [&str; 8] = [
+    "delivery",
+    "allow_http",
+    "allow_schedule",
+    "allow_publish",
+    "stream_max_len",
+    "max_backoff",
+    "group_concurrency",
+    "group_rate",
+];
+const PERHAPS_CONFIG: [&str; 8] =
+    ["component", "timeout", "memory", "attempts", "backoff", "reuse", "concurrency", "rate"];
+
 pub const DEFAULT_MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
 impl Default for Manifest {
@@ -78,7 +93,20 @@ impl Default for Manifest {
 
 impl Manifest {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        read_toml(path)
+        let manifest: Self = read_toml(path)?;
+        match manifest.config.keys().find(|key| NEVER_CONFIG.contains(&key.as_str())) {
+            Some(key) => {
+                anyhow::bail!("{}: {key} is under [config], where it does nothing: move it above", path.display())
+            }
+            None => Ok(manifest),
+        }
+    }
+
+    pub fn doubts(&self) -> Vec<String> {
+        let doubtful = self.config.keys().filter(|key| PERHAPS_CONFIG.contains(&key.as_str()));
+        doubtful
+            .map(|key| format!("{key} is under [config], so only the guest reads it: if it is a limit, move it above"))
+            .collect()
     }
 
     pub fn component_path(&self, dir: &Path, executor: &str) -> PathBuf {

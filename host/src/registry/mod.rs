@@ -74,6 +74,8 @@ pub fn watch(
             let (changed, settling) = scanner.scan();
             if let Some(plugins) = changed {
                 publish.send_replace(Arc::new(plugins));
+                // Compiling leaves a hundred MB free, which the allocator gives back only while it is being used.
+                mimalloc::collect(true);
             }
             if hints.recv_timeout(settling.unwrap_or(scan_interval).min(scan_interval)).is_ok() {
                 // A copy in progress sends an event for every write.

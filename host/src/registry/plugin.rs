@@ -22,6 +22,8 @@ pub struct Plugin {
     pub limits: Limits,
     pub retries: Retries,
     pub stream_max_len: Option<u64>,
+    /// What in its manifest may not be as meant.
+    pub doubts: Vec<String>,
     secret_names: Vec<String>,
     idle: IdleInstances,
 }
@@ -77,6 +79,7 @@ impl Plugin {
                 at_most_once,
             },
             stream_max_len: manifest.stream_max_len.map(|most| most.get().into()),
+            doubts: manifest.doubts(),
             secret_names: manifest.secrets.keys().cloned().collect(),
             idle: IdleInstances::default(),
         })

@@ -211,6 +211,7 @@ impl Executor {
         let error = match verdict {
             Verdict::Serve(plugin) => {
                 tracing::info!(executor, digest = &plugin.program.digest_hex()[..12], "plugin loaded");
+                plugin.doubts.iter().for_each(|doubt| tracing::warn!(executor, "{doubt}"));
                 self.serving_manifest = self.seen.as_ref().and_then(|files| files.manifest_stamp);
                 self.serving_component = self.seen.as_ref().map(|files| files.component.clone());
                 self.entry =

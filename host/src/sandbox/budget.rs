@@ -42,6 +42,7 @@ pub struct Charge {
     bytes: usize,
     /// Its key in `large`.
     listed: Option<usize>,
+    is_parked: bool,
 }
 
 /// Stopping a smaller guest would free too little to matter, unless it has outgrown what was set aside.
@@ -66,30 +67,41 @@ impl Budget {
     }
 }
 
-/// How many more units an executor may take: up to half of what the others leave. The last eighth is kept for
-/// executors that have next to nothing, so that many greedy ones still leave room.
-fn room(total: usize, used: usize, own: usize, unit: usize) -> usize {
+/// How much more an executor may take: up to half of what the others leave. The last eighth is kept for executors
+/// that have next to nothing, so that many greedy ones still leave room.
+fn room(total: usize, used: usize, own: usize) -> usize {
     let free = total.saturating_sub(used);
     let fair = (free + own).div_ceil(2).saturating_sub(own).min(free.saturating_sub(total / 8));
-    let scrap = (total / 512).saturating_sub(own).min(free);
-    (fair.max(scrap) / unit).max(usize::from(own == 0 && free >= unit))
+    fair.max((total / 512).max(1).saturating_sub(own).min(free))
 }
 
 impl Share {
-    /// Takes room for up to `most` guests that start with `initial_bytes`.
-    pub fn reserve(self: &Arc<Self>, most: usize, initial_bytes: usize) -> Charge {
-        let budget = &self.budget;
-        let each = self.typical_bytes.load(Relaxed).max(initial_bytes).min(budget.bytes_per_executor()).max(1);
-        let by_slots = room(budget.slots, budget.used.slots.load(Relaxed), self.used.slots.load(Relaxed), 1);
+    /// Takes room for up to `most` guests that start with `initial_bytes`. Where `claimants` may each sit on a
+    /// reservation, as a queue does whose server hangs, one takes only its part.
+    pub fn reserve(self: &Arc<Self>, most: usize, initial_bytes: usize, claimants: usize) -> Charge {
+        let (budget, own_slots) = (&self.budget, self.used.slots.load(Relaxed));
+        let most = most.min(room(budget.slots, budget.used.slots.load(Relaxed), own_slots).div_ceil(claimants));
         // Claims stop at three quarters, which leaves running guests room to grow.
-        let by_bytes = room(budget.bytes / 4 * 3, budget.used.bytes.load(Relaxed), self.used.bytes.load(Relaxed), each);
-        let slots = most.min(by_slots).min(by_bytes);
-        self.charge(slots, slots * each)
+        let (total, used) = (budget.bytes / 4 * 3, budget.used.bytes.load(Relaxed));
+        let bytes = room(total, used, self.used.bytes.load(Relaxed));
+        let least = initial_bytes.min(budget.bytes_per_executor()).max(1);
+        let each = self.typical_bytes.load(Relaxed).max(least);
+        match most.min((bytes / each).div_ceil(claimants)) {
+            // However large its guests have been, an executor with none may run one.
+            0 if most > 0 && own_slots == 0 && used + least <= total => self.charge(1, bytes.max(least)),
+            slots => self.charge(slots, slots * each),
+        }
     }
 
-    /// Takes memory for an instance that waits to be reused, if there is plenty.
+    /// Takes memory for an instance that waits to be reused, if there is plenty. It is no executor's, since it
+    /// must not keep its own from claiming.
     pub fn park(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
-        (self.budget.used.bytes.load(Relaxed) + bytes <= self.budget.bytes / 8).then(|| self.charge(0, bytes))
+        (self.budget.used.bytes.load(Relaxed) + bytes <= self.budget.bytes / 8).then(|| {
+            let mut charge = self.charge(0, bytes);
+            self.used.bytes.fetch_sub(bytes, Relaxed);
+            charge.is_parked = true;
+            charge
+        })
     }
 
     fn charge(self: &Arc<Self>, slots: usize, bytes: usize) -> Charge {
@@ -97,7 +109,7 @@ impl Share {
             usage.slots.fetch_add(slots, Relaxed);
             usage.bytes.fetch_add(bytes, Relaxed);
         }
-        Charge { share: self.clone(), slots, bytes, listed: None }
+        Charge { share: self.clone(), slots, bytes, listed: None, is_parked: false }
     }
 
     /// Follows a rise at once and a fall slowly.
@@ -127,7 +139,7 @@ impl Charge {
         let bytes = self.bytes / self.slots;
         self.slots -= 1;
         self.bytes -= bytes;
-        Self { share: self.share.clone(), slots: 1, bytes, listed: None }
+        Self { share: self.share.clone(), slots: 1, bytes, listed: None, is_parked: false }
     }
 
     /// Charges a guest that now has `bytes` in all. While that overspends the budget or the executor's half, the
@@ -159,8 +171,8 @@ impl Charge {
 
 fn stop_largest<'a>(guests: impl Iterator<Item = &'a LargeGuest>, mut excess: usize) {
     let mut guests: Vec<_> = guests.collect();
-    // Those that are stopping already are about to free their part.
-    guests.sort_by_key(|guest| (guest.stop.reason().is_none(), std::cmp::Reverse(guest.bytes)));
+    // Those that are stopping already are about to free their part, and those that cannot be handed back go last.
+    guests.sort_by_key(|guest| (guest.stop.reason().is_none(), guest.stop.is_fatal, std::cmp::Reverse(guest.bytes)));
     for guest in guests {
         if excess == 0 {
             return;
@@ -177,7 +189,7 @@ impl Drop for Charge {
         if let Some(key) = self.listed {
             self.share.budget.large.lock().unwrap().remove(&key);
         }
-        for usage in [&self.share.used, &self.share.budget.used] {
+        for usage in [&self.share.budget.used, &self.share.used].into_iter().take(if self.is_parked { 1 } else { 2 }) {
             usage.slots.fetch_sub(self.slots, Relaxed);
             usage.bytes.fetch_sub(self.bytes, Relaxed);
         }
@@ -191,24 +203,51 @@ mod tests {
     #[test]
     fn one_executor_takes_half_and_fifty_greedy_ones_leave_room() {
         let budget = Budget::new(2048, 1 << 40);
-        let charges: Vec<_> = (0..50).map(|_| budget.share().reserve(usize::MAX, 1)).collect();
+        let charges: Vec<_> = (0..50).map(|_| budget.share().reserve(usize::MAX, 1, 1)).collect();
         assert_eq!(charges[0].slots(), 1024);
-        assert!(budget.share().reserve(usize::MAX, 1).slots() > 0);
+        assert!(budget.share().reserve(usize::MAX, 1, 1).slots() > 0);
     }
 
     #[test]
     fn a_single_slot_can_be_taken_once() {
         let budget = Budget::new(1, 1 << 30);
-        let first = budget.share().reserve(9, 1);
-        assert_eq!((first.slots(), budget.share().reserve(9, 1).slots()), (1, 0));
+        let first = budget.share().reserve(9, 1, 1);
+        assert_eq!((first.slots(), budget.share().reserve(9, 1, 1).slots()), (1, 0));
         drop(first);
-        assert_eq!(budget.share().reserve(9, 1).slots(), 1);
+        assert_eq!(budget.share().reserve(9, 1, 1).slots(), 1);
+    }
+
+    #[test]
+    fn an_executor_whose_guests_were_huge_still_runs_one_beside_others_and_its_parked_instances() {
+        let budget = Budget::new(2048, 256 << 20);
+        let (bombed, other) = (budget.share(), budget.share());
+        let _held = (bombed.park(3 << 20).unwrap(), other.reserve(300, 1 << 20, 1));
+        bombed.note_peak(256 << 20);
+        let first = bombed.reserve(9, 1 << 20, 1);
+        assert_eq!((first.slots(), bombed.reserve(9, 1 << 20, 1).slots()), (1, 0));
+    }
+
+    #[test]
+    fn a_claim_that_hangs_leaves_room_for_another_queues() {
+        let share = Budget::new(2048, 256 << 20).share();
+        let _hanging = share.reserve(256, 1 << 20, 2);
+        assert!(share.reserve(256, 1 << 20, 2).slots() > 10);
+    }
+
+    #[test]
+    fn a_guest_that_cannot_be_handed_back_is_stopped_last() {
+        let mut both = Budget::new(8, 100 << 20).share().reserve(2, 1 << 20, 1);
+        let (mut large, mut small) = (both.take_one(), both.take_one());
+        let (large_stop, small_stop) = (Arc::new(Stop::new(true)), Arc::default());
+        large.grow_to(40 << 20, &large_stop);
+        small.grow_to(20 << 20, &small_stop);
+        assert_eq!((large_stop.reason(), small_stop.reason()), (None, Some(Interruption::MemoryBudget)));
     }
 
     #[test]
     fn overspending_stops_the_largest_guest_only() {
         let share = Budget::new(8, 100 << 20).share();
-        let mut both = share.reserve(2, 1 << 20);
+        let mut both = share.reserve(2, 1 << 20, 1);
         let (mut large, mut small) = (both.take_one(), both.take_one());
         let (large_stop, small_stop) = (Arc::default(), Arc::default());
         large.grow_to(40 << 20, &large_stop);

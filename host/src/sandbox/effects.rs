@@ -33,6 +33,10 @@ impl Ledger {
         Self { effects: Effects::default(), reader, read_bytes: 0 }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.effects.bytes + self.read_bytes
+    }
+
     fn make_room(&mut self, operations: usize, bytes: usize) -> Result<(), Invalid> {
         if self.effects.operations() + operations > MOST_OPERATIONS {
             return Err(Invalid(format!("an attempt may have at most {MOST_OPERATIONS} effects and state reads")));
@@ -107,15 +111,25 @@ fn check_grant(granted: &[String], name: &str, setting: &str) -> Result<(), Inva
     Err(Invalid(format!("{name:?} is not granted: add {setting} = [{name:?}] to the manifest")))
 }
 
+impl Guest {
+    /// After a call that may have left much in the ledger.
+    fn answer<T>(&mut self, result: Result<T, Invalid>) -> Result<T, String> {
+        self.charge_host_memory();
+        result.map_err(|error| error.0)
+    }
+}
+
 impl state::Host for Guest {
     async fn get(&mut self, key: String) -> Result<Option<String>, String> {
-        self.current.ledger.get(&self.current.attempt.executor, key).await.map_err(|error| error.0)
+        let value = self.current.ledger.get(&self.current.attempt.executor, key).await;
+        self.answer(value)
     }
 
     fn set(&mut self, key: String, value: String, ttl_ms: Option<u64>) -> Result<(), String> {
         let ttl = ttl_ms.map(Duration::from_millis);
         let checked = ttl.map_or(Ok(()), check_duration);
-        checked.and_then(|()| self.current.ledger.write(key, Write::Set { value, ttl })).map_err(|error| error.0)
+        let written = checked.and_then(|()| self.current.ledger.write(key, Write::Set { value, ttl }));
+        self.answer(written)
     }
 
     fn delete(&mut self, key: String) -> Result<(), String> {
@@ -143,7 +157,8 @@ impl follow_ups::Host for Guest {
             self.current.ledger.effects.follow_ups.push(FollowUp::Schedule(new));
             Ok(())
         };
-        schedule().map_err(|error: Invalid| error.0)
+        let scheduled = schedule();
+        self.answer(scheduled)
     }
 
     fn cancel(&mut self, id: String) -> Result<(), String> {
@@ -165,6 +180,6 @@ impl streams::Host for Guest {
         let bytes = fields.iter().map(|(name, value)| name.len() + value.len()).sum();
         self.current.ledger.make_room(1, bytes).map_err(|error| error.0)?;
         self.current.ledger.effects.messages.push(StreamMessage { stream, fields });
-        Ok(())
+        self.answer(Ok(()))
     }
 }

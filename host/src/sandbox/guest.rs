@@ -27,6 +27,9 @@ pub struct Guest {
     wasi: Option<Box<WasiCtx>>,
     http_settings: WasiHttpCtx,
     table: ResourceTable,
+    http_calls: u32,
+    /// The most that the headers and bodies in `table` could hold when they were last counted.
+    handle_bytes: usize,
     pub current: Current,
 }
 
@@ -38,6 +41,7 @@ pub struct Current {
     pub ledger: Ledger,
     pub http: http::Outbound,
     pub waiting_for_cpu: Arc<AtomicUsize>,
+    pub input_bytes: usize,
 }
 
 impl Guest {
@@ -46,7 +50,14 @@ impl Guest {
         table.set_max_capacity(MOST_HANDLES);
         let mut http_settings = WasiHttpCtx::new();
         http_settings.set_field_size_limit(HEADER_BYTES);
-        Self { policy, output, wasi: None, http_settings, table, current }
+        Self { policy, output, wasi: None, http_settings, table, http_calls: 0, handle_bytes: 0, current }
+    }
+
+    /// If that overspends the budget, a guest is told to stop, and finds out at its next turn.
+    pub fn charge_host_memory(&mut self) {
+        let Current { limiter, ledger, input_bytes, .. } = &mut self.current;
+        limiter.host_bytes = *input_bytes + ledger.bytes() + self.handle_bytes;
+        _ = limiter.grow(0);
     }
 
     /// A request that is still open ends only with its store. And some runtimes keep handles after each request,
@@ -71,6 +82,12 @@ impl WasiView for Guest {
 
 impl WasiHttpView for Guest {
     fn http(&mut self) -> WasiHttpCtxView<'_> {
+        // Counting takes a walk through the table, so it is done now and then.
+        self.http_calls = self.http_calls.wrapping_add(1);
+        if self.http_calls.is_multiple_of(64) {
+            self.handle_bytes = self.table.iter_mut().count() * HEADER_BYTES;
+            self.charge_host_memory();
+        }
         WasiHttpCtxView { hooks: &mut self.current.http, table: &mut self.table, ctx: &mut self.http_settings }
     }
 }

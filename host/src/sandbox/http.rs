@@ -2,7 +2,7 @@
 
 use std::error::Error as _;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -31,37 +31,35 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector<Resolver>>, WasiBody>;
 type Pending<T> = Box<dyn Future<Output = Result<T, Error>> + Send>;
 
-/// An address is checked only when it is dialled, so each reach has its own pool.
-#[derive(Default)]
-pub struct Clients([OnceLock<Client>; 2]);
+static TLS: LazyLock<rustls::ClientConfig> = LazyLock::new(|| {
+    let tls = || {
+        rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .expect("the provider supports them")
+    };
+    let trusting = tls().with_native_roots().unwrap_or_else(|error| {
+        tracing::warn!("HTTPS will fail, as the system has no CA certificates: {error}");
+        tls().with_root_certificates(rustls::RootCertStore::empty())
+    });
+    trusting.with_no_client_auth()
+});
 
-impl Clients {
-    fn get(&self, reach: Reach) -> &Client {
-        self.0[reach as usize].get_or_init(|| {
-            let tls = || {
-                rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-                    .with_safe_default_protocol_versions()
-                    .expect("the provider supports them")
-            };
-            let tls = tls().with_native_roots().unwrap_or_else(|error| {
-                tracing::warn!("HTTPS will fail, as the system has no CA certificates: {error}");
-                tls().with_root_certificates(rustls::RootCertStore::empty())
-            });
-            let mut tcp = HttpConnector::new_with_resolver(Resolver(reach));
-            tcp.enforce_http(false);
-            tcp.set_nodelay(true);
-            tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-            let connector = HttpsConnectorBuilder::new()
-                .with_tls_config(tls.with_no_client_auth())
-                .https_or_http()
-                .enable_http1()
-                .wrap_connector(tcp);
-            hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-                .pool_timer(TokioTimer::new())
-                .pool_idle_timeout(IDLE_CONNECTION_LIFE)
-                .build(connector)
-        })
-    }
+thread_local! {
+    /// An address is checked only when it is dialled, so each reach has its own pool.
+    static CLIENTS: [Client; 2] = [Reach::PublicAddresses, Reach::AnyAddress].map(client);
+}
+
+fn client(reach: Reach) -> Client {
+    let mut tcp = HttpConnector::new_with_resolver(Resolver(reach));
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    let connector =
+        HttpsConnectorBuilder::new().with_tls_config(TLS.clone()).https_or_http().enable_http1().wrap_connector(tcp);
+    hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_CONNECTION_LIFE)
+        .build(connector)
 }
 
 /// Gives the connector only the addresses that may be dialled, so a second look-up cannot differ from the check.
@@ -98,7 +96,7 @@ impl tower_service::Service<Name> for Resolver {
 
 /// One attempt's way out.
 pub struct Outbound {
-    pub clients: Option<Arc<Clients>>,
+    pub may_send: bool,
     pub policy: Arc<Policy>,
     pub output: Arc<Mutex<Output>>,
     pub traceparent: Option<String>,
@@ -158,16 +156,16 @@ impl WasiHttpHooks for Outbound {
             Ok(admitted) => admitted,
             Err(refusal) => return Box::new(std::future::ready(Err(refuse(refusal)))),
         };
-        let Some(clients) = &self.clients else {
+        if !self.may_send {
             let reason = format!("{} {} was not sent: pass --live to send it", request.method(), request.uri());
             return Box::new(std::future::ready(Err(refuse((Error::HttpRequestDenied, reason)))));
-        };
+        }
         if let Some(Ok(traceparent)) = self.traceparent.as_deref().map(str::parse) {
             request.headers_mut().entry("traceparent").or_insert(traceparent);
         }
         let open = self.open.get_or_init(Arc::default).clone();
         let request = request.map(|body| bounded(body, Error::HttpRequestBodySize, ()));
-        let response = clients.get(reach).request(request);
+        let response = CLIENTS.with(|clients| clients[reach as usize].request(request));
         // The store owns this future and the body, so both end with the attempt.
         Box::new(async move {
             let wait = options.and_then(|options| {

@@ -11,6 +11,8 @@ use super::stop::Stop;
 
 pub struct Limiter {
     pub bytes: usize,
+    /// What the host holds for the guest. It counts against the daemon's budget, not the manifest's limit.
+    pub host_bytes: usize,
     pub manifest_limit: usize,
     pub charge: Charge,
     pub stop: Arc<Stop>,
@@ -29,7 +31,7 @@ impl Limiter {
                 ByteSize(self.charge.guest_limit() as u64)
             );
         }
-        self.charge.grow_to(bytes, &self.stop);
+        self.charge.grow_to((bytes + self.host_bytes).min(self.charge.guest_limit()), &self.stop);
         if self.stop.reason().is_some() {
             bail!("stopped");
         }

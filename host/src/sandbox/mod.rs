@@ -53,8 +53,7 @@ pub struct Policy {
 pub struct Sandbox {
     linker: Linker<guest::Guest>,
     ticker: Arc<ticker::Ticker>,
-    /// `None` when no request may be sent.
-    http: Option<Arc<http::Clients>>,
+    sends_http: bool,
     /// Keeps all of an attempt's output for its report, not just the end.
     keeps_output: bool,
 }
@@ -68,12 +67,12 @@ impl Sandbox {
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
         wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
         bindings::Executor::add_to_linker::<_, wasmtime::component::HasSelf<_>>(&mut linker, |guest| guest)?;
-        Ok(Self { linker, ticker: ticker::Ticker::start(&engine)?, http: Some(Arc::default()), keeps_output: false })
+        Ok(Self { linker, ticker: ticker::Ticker::start(&engine)?, sends_http: true, keeps_output: false })
     }
 
     /// For a person who is trying a plugin out.
     pub fn rehearse(&mut self, send_http: bool) {
         self.keeps_output = true;
-        self.http.take_if(|_| !send_http);
+        self.sends_http = send_http;
     }
 }

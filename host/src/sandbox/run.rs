@@ -85,7 +85,7 @@ impl Sandbox {
     ) -> Report {
         let deadline = Instant::now() + policy.timeout;
         let (param, stop) = (std::mem::take(&mut attempt.param), context.stop.clone());
-        let mut instance = self.instance(policy, idle, attempt, context);
+        let mut instance = self.instance(policy, idle, attempt, param.len(), context);
 
         let returned = {
             let mut call = pin!(instance.call(program, &param));
@@ -133,7 +133,7 @@ impl Sandbox {
         let effects = std::mem::take(&mut guest.current.ledger.effects);
         let effects = if matches!(end, End::Returned(Outcome::Done(_))) { effects } else { Effects::default() };
         let memory = guest.current.limiter.bytes;
-        guest.current.limiter.charge.share().note_peak(memory);
+        guest.current.limiter.charge.share().note_peak(memory + guest.current.limiter.host_bytes);
         if matches!(end, End::Returned(_)) && instance.tasks_served < policy.reuse {
             idle.put(instance);
         }
@@ -141,7 +141,15 @@ impl Sandbox {
     }
 
     /// Every store is made here.
-    fn instance(&self, policy: &Arc<Policy>, idle: &IdleInstances, attempt: Attempt, context: Context) -> Instance {
+    fn instance(
+        &self,
+        policy: &Arc<Policy>,
+        idle: &IdleInstances,
+        attempt: Attempt,
+        param_bytes: usize,
+        context: Context,
+    ) -> Instance {
+        let input_bytes = param_bytes + attempt.message.as_ref().map_or(0, String::len);
         let reused = (policy.reuse > 1).then(|| idle.0.lock().unwrap().pop()).flatten().map(|(instance, _)| instance);
         let fresh_output = Output::new(policy, &attempt, self.keeps_output);
         let output = match &reused {
@@ -153,7 +161,7 @@ impl Sandbox {
         };
         let current = Current {
             http: http::Outbound {
-                clients: self.http.clone(),
+                may_send: self.sends_http,
                 policy: policy.clone(),
                 output: output.clone(),
                 traceparent: attempt.traceparent.clone(),
@@ -161,9 +169,16 @@ impl Sandbox {
             },
             attempt,
             deadline_ms: context.now_ms + millis(policy.timeout),
-            limiter: Limiter { bytes: 0, manifest_limit: policy.memory, charge: context.charge, stop: context.stop },
+            limiter: Limiter {
+                bytes: 0,
+                host_bytes: 0,
+                manifest_limit: policy.memory,
+                charge: context.charge,
+                stop: context.stop,
+            },
             ledger: Ledger::new(context.state),
             waiting_for_cpu: context.waiting_for_cpu,
+            input_bytes,
         };
         if let Some(mut instance) = reused {
             let guest = instance.store.data_mut();
@@ -203,11 +218,9 @@ async fn yield_once(_waiting: Counted<Arc<AtomicUsize>>) {
 
 impl Instance {
     async fn call(&mut self, program: &Program, param: &str) -> wasmtime::Result<handler::Outcome> {
+        self.store.data_mut().charge_host_memory();
         let executor = match &self.executor {
-            Some(executor) => {
-                self.store.data_mut().current.limiter.grow(0)?;
-                executor
-            }
+            Some(executor) => executor,
             None => self.executor.insert(program.linked.instantiate_async(&mut self.store).await?),
         };
         self.tasks_served += 1;

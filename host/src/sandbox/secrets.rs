@@ -19,7 +19,9 @@ impl Secrets {
         // Output is split into lines, and often quotes a value as JSON or as Rust's `{:?}` does.
         let forms = values.values().flat_map(|value| {
             let unquoted = |quoted: String| quoted[1..quoted.len() - 1].to_owned();
-            let whole = [value.clone(), unquoted(serde_json::json!(value).to_string()), unquoted(format!("{value:?}"))];
+            let json = unquoted(serde_json::json!(value).to_string());
+            // Redis's Lua and PHP escape slashes too.
+            let whole = [value.clone(), json.replace('/', r"\/"), json, unquoted(format!("{value:?}"))];
             value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_PART).map(str::to_owned).chain(whole)
         });
         let forms: std::collections::BTreeSet<String> = forms.filter(|form| !form.is_empty()).collect();
@@ -61,6 +63,12 @@ impl std::fmt::Debug for Secrets {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_secret_with_escaped_slashes_is_masked() {
+        let secrets = Secrets::new([("key".into(), "ab/cd".into())].into()).unwrap();
+        assert_eq!(secrets.redact(br#""ab\/cd""#, 99), r#""[secret]""#);
+    }
 
     #[test]
     fn no_cut_shows_part_of_a_secret() {

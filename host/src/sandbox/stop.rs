@@ -11,9 +11,15 @@ use crate::task::attempt::Interruption;
 pub struct Stop {
     reason: OnceLock<Interruption>,
     waker: AtomicWaker,
+    /// The task cannot be handed back, as its delivery is at most once.
+    pub(super) is_fatal: bool,
 }
 
 impl Stop {
+    pub fn new(is_fatal: bool) -> Self {
+        Self { is_fatal, ..Self::default() }
+    }
+
     /// The first reason stands.
     pub fn request(&self, reason: Interruption) {
         if self.reason.set(reason).is_ok() {

@@ -47,6 +47,7 @@ pub struct Cron {
     /// Five fields, or six with seconds first.
     pub expression: String,
     /// An IANA name.
+    #[serde(rename = "tz")]
     pub zone: String,
     pub missed: Missed,
     pub executor: String,

@@ -44,6 +44,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
         Ok(_) => return Err(invalid("it needs a unit, such as ms, s, m, h or d")),
         Err(_) => {}
     }
+    // ISO 8601 reads `1,000s` as one second.
+    if text.as_bytes().windows(3).any(|part| part[0].is_ascii_digit() && part[1] == b',' && part[2].is_ascii_digit()) {
+        return Err(invalid("a comma in a number is ambiguous, so leave it out or use a point"));
+    }
     // Lower case would make minutes of `1M`, which as often means a month.
     let has_capital_m = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
     if has_capital_m && !text.starts_with('P') {
@@ -72,10 +76,20 @@ pub fn parse_time(text: &str, zone: Option<&TimeZone>) -> Result<u64, Invalid> {
         return match number {
             // Such as 2027, 0930 or 20270301, which as seconds would all run at once.
             ..1e9 => Err(invalid("as epoch seconds it is before 2001; write a date like 2027-03-01 09:00")),
+            // Such as 202703010900 or 20270301090000, which as epoch numbers are decades off.
+            _ if (MILLIS_FROM..1e12).contains(&number) || (1e13..1e14).contains(&number) => Err(invalid(
+                "as epoch milliseconds it is before 2001 or after 2286; write a date like 2027-03-01 09:00",
+            )),
             _ if number <= LAST_MS as f64 => Ok(epoch_to_ms(number)),
             _ => Err(invalid("give epoch seconds or milliseconds, not micro- or nanoseconds")),
         };
     }
+    // As people and `date` write them: `9:00`, and a space before the offset.
+    let padded = match text.split_once(' ') {
+        Some((date, time)) if time.find(':') == Some(1) => format!("{date} 0{time}"),
+        _ => text.to_owned(),
+    };
+    let text = padded.replace(" +", "+").replace(" -", "-");
     let timestamp = match text.parse::<Timestamp>() {
         Ok(timestamp) => timestamp,
         Err(_) if text.ends_with(']') => {
@@ -136,9 +150,14 @@ mod tests {
         ] {
             assert_eq!(parse_duration(text).map(millis), Ok(ms), "{text}");
         }
-        for (text, cause) in
-            [("30", "unit"), ("1M", "minutes"), ("1 month", "vary"), ("-5s", "negative"), ("soon", "like")]
-        {
+        for (text, cause) in [
+            ("30", "unit"),
+            ("1M", "minutes"),
+            ("1,000s", "comma"),
+            ("1 month", "vary"),
+            ("-5s", "negative"),
+            ("soon", "like"),
+        ] {
             assert!(parse_duration(text).unwrap_err().0.contains(cause), "{text}");
         }
     }
@@ -146,15 +165,23 @@ mod tests {
     #[test]
     fn times_are_read_in_the_given_zone_and_never_guessed() {
         let zone = parse_zone("America/New_York").unwrap();
-        for text in
-            ["2027-03-01T14:00:00Z", "2027-03-01 22:00+08:00", "2027-03-01 09:00", "1803909600", "1803909600000"]
-        {
+        for text in [
+            "2027-03-01T14:00:00Z",
+            "2027-03-01 22:00+08:00",
+            "2027-03-01 09:00",
+            "2027-03-01 9:00",
+            "2027-03-01 22:00 +08:00",
+            "1803909600",
+            "1803909600000",
+        ] {
             assert_eq!(parse_time(text, Some(&zone)), Ok(1_803_909_600_000), "{text}");
         }
         for (text, cause) in [
             ("2027-03-14 02:30", "skips"),
             ("2027-11-07 01:30", "twice"),
             ("20270301", "before 2001"),
+            ("202703010900", "before 2001"),
+            ("20270301090000", "after 2286"),
             ("1803909600000000", "micro"),
             ("01/02/2027", "write it like"),
             ("NaN", "epoch"),

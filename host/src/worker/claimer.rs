@@ -73,7 +73,11 @@ impl Worker {
     fn offers(&self, due: &[Arc<str>]) -> Vec<Offer> {
         let plugins = self.plugins.borrow().clone();
         // Tasks that have run but cannot be settled must not pile up without end.
-        let mut left = self.runners.slots().saturating_sub(self.held.load(Relaxed)).min(self.settings.slots_per_claim);
+        let mut left = self
+            .runners
+            .slots()
+            .saturating_sub(self.held.load(Relaxed))
+            .min(self.runners.slots().div_ceil(2 * self.settings.queues));
         let mut offers = Vec::new();
         for executor in due {
             let Some(plugin) = plugins.serving(executor) else {
@@ -84,7 +88,7 @@ impl Worker {
                 break;
             }
             let runner = self.runners.of(executor);
-            let room = runner.reserve(left.min(BATCH_TASKS), plugin.program.initial_memory);
+            let room = runner.reserve(left.min(BATCH_TASKS), plugin.program.initial_memory, self.settings.queues);
             if room.slots() > 0 {
                 left -= room.slots();
                 self.agenda.clear(executor);

@@ -29,7 +29,10 @@ pub struct Held {
 
 impl Lease {
     pub fn hold(worker: &Arc<Worker>, token: Arc<str>, plugin: Arc<Plugin>, tasks: &[Claimed]) -> Arc<Self> {
-        let tasks: Vec<Held> = tasks.iter().map(|task| Held { id: task.id.clone(), stop: Arc::default() }).collect();
+        let tasks: Vec<Held> = tasks
+            .iter()
+            .map(|task| Held { id: task.id.clone(), stop: Stop::new(plugin.limits.at_most_once).into() })
+            .collect();
         worker.held.fetch_add(tasks.len(), Relaxed);
         let lease = Arc::new(Self { worker: worker.clone(), token, plugin, unsettled: tasks.len().into(), tasks });
         worker.leases.lock().unwrap().insert(lease.token.clone(), lease.clone());

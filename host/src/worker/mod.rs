@@ -33,8 +33,8 @@ pub struct Settings {
     pub lease: Duration,
     pub keep: Keep,
     pub markers: stored_markers::Mode,
-    /// The most slots that one claim may set aside, so that a queue whose server hangs cannot hold them all.
-    pub slots_per_claim: usize,
+    /// How many the daemon serves. A claim sets aside only its part of the room, in case its server hangs.
+    pub queues: usize,
 }
 
 pub struct Worker {

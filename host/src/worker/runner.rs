@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::lease::Lease;
@@ -24,7 +25,7 @@ use crate::task::attempt::{Attempt, End};
 const TURN: Duration = Duration::from_micros(500);
 /// How much work is claimed ahead of the CPU: enough to bridge a call to Redis, and so little that other daemons
 /// are not left idle.
-const WORK_AHEAD: Duration = Duration::from_millis(5);
+const WORK_AHEAD: Duration = Duration::from_millis(10);
 const MOST_AHEAD: usize = 768;
 /// With this many of a loop's guests waiting for the CPU, starting more would only run down all their deadlines.
 const CROWD: usize = 4;
@@ -40,7 +41,7 @@ pub struct Job {
 pub struct Runners {
     sandbox: Arc<Sandbox>,
     budget: Arc<Budget>,
-    runtime: tokio::runtime::Handle,
+    threads: Vec<Handle>,
     by_executor: Mutex<HashMap<Arc<str>, Arc<Runner>>>,
     pub(super) room_made: Notify,
     closing: AtomicBool,
@@ -54,22 +55,31 @@ pub struct Runner {
     waiting: AtomicUsize,
     /// A moving average of the time that starting a task keeps a thread.
     start_nanos: AtomicU64,
-    loops: AtomicUsize,
     runners: Arc<Runners>,
     metrics: ExecutorMetrics,
 }
 
 impl Runners {
-    /// Guests run on `runtime`, and nothing else should.
-    pub fn new(sandbox: Arc<Sandbox>, budget: Arc<Budget>, runtime: tokio::runtime::Handle) -> Arc<Self> {
-        Arc::new(Self {
+    /// Starts a thread for each core, on which guests run and nothing else does. Each has a runtime of its own, so that
+    /// an attempt, its memory and its connections stay on one core.
+    pub fn new(sandbox: Arc<Sandbox>, budget: Arc<Budget>) -> std::io::Result<Arc<Self>> {
+        let start = |_| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let handle = runtime.handle().clone();
+            std::thread::Builder::new()
+                .name("guest".into())
+                .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+            Ok(handle)
+        };
+        let threads = (0..std::thread::available_parallelism()?.get()).map(start).collect::<std::io::Result<_>>()?;
+        Ok(Arc::new(Self {
             sandbox,
             budget,
-            runtime,
+            threads,
             by_executor: Mutex::default(),
             room_made: Notify::new(),
             closing: false.into(),
-        })
+        }))
     }
 
     pub(super) fn slots(&self) -> usize {
@@ -83,34 +93,34 @@ impl Runners {
             pushed: Notify::new(),
             waiting: AtomicUsize::new(0),
             start_nanos: AtomicU64::new(1_000_000),
-            loops: AtomicUsize::new(0),
             runners: self.clone(),
             metrics: ExecutorMetrics::new(executor),
         };
-        self.by_executor.lock().unwrap().entry(executor.clone()).or_insert_with(|| new().into()).clone()
+        let start = || {
+            let runner = Arc::new(new());
+            self.threads.iter().for_each(|thread| _ = thread.spawn(runner.clone().run()));
+            runner
+        };
+        self.by_executor.lock().unwrap().entry(executor.clone()).or_insert_with(start).clone()
     }
 
     /// From now on, tasks that have not started are handed back.
     pub fn close(&self) {
         self.closing.store(true, Relaxed);
     }
-
-    fn threads(&self) -> usize {
-        self.runtime.metrics().num_workers()
-    }
 }
 
 impl Runner {
     fn ahead(&self) -> usize {
         let per_thread = WORK_AHEAD.as_nanos() as u64 / self.start_nanos.load(Relaxed).max(1);
-        ((per_thread as usize).max(4) * self.runners.threads()).min(MOST_AHEAD)
+        ((per_thread as usize).max(4) * self.runners.threads.len()).min(MOST_AHEAD)
     }
 
     /// Room for up to `most` more tasks. Under load it stays empty until a sizeable batch would fit.
-    pub(super) fn reserve(&self, most: usize, initial_memory: usize) -> Charge {
+    pub(super) fn reserve(&self, most: usize, initial_memory: usize, queues: usize) -> Charge {
         let ahead = self.ahead();
         let free = ahead.saturating_sub(self.waiting.load(Relaxed));
-        self.share.reserve(if free >= most.min(ahead / 2) { most.min(free) } else { 0 }, initial_memory)
+        self.share.reserve(if free >= most.min(ahead / 2) { most.min(free) } else { 0 }, initial_memory, queues)
     }
 
     /// Counts jobs that will each be pushed or forgotten.
@@ -122,15 +132,11 @@ impl Runner {
         self.waiting.fetch_sub(1, Relaxed);
     }
 
-    pub(super) fn push(self: &Arc<Self>, jobs: Vec<Job>) {
-        let wanted = jobs.len().min(self.runners.threads());
+    pub(super) fn push(&self, jobs: Vec<Job>) {
+        let wanted = jobs.len().min(self.runners.threads.len());
         self.line.lock().unwrap().extend(jobs);
-        // Only the daemon's own thread pushes, so this starts each loop once.
-        while self.loops.load(Relaxed) < self.runners.threads() {
-            self.loops.fetch_add(1, Relaxed);
-            self.runners.runtime.spawn(self.clone().run());
-        }
-        (0..wanted).for_each(|_| self.pushed.notify_one());
+        // The loop that ran last has the warmest cache.
+        (0..wanted).for_each(|_| self.pushed.notify_last());
     }
 
     async fn run(self: Arc<Self>) {
@@ -224,7 +230,7 @@ impl Runner {
         });
         let logs = if ending.error.is_some() { report.logs } else { Vec::new() };
         let ending = Ending { commit, logs, group, ..ending };
-        let more_coming = self.waiting.load(Relaxed) >= 32;
+        let more_coming = self.waiting.load(Relaxed) >= 2;
         _ = worker.ended.send(Ended { lease: lease.clone(), index, history, ending, pass, more_coming });
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::lease::Lease;
 use super::{Call, Worker, policy};
@@ -13,6 +13,9 @@ use crate::task::attempt::End;
 use crate::task::text::printable;
 use crate::task::{Key, State};
 
+/// How long a batch may fill while tasks are queueing for the CPU anyway.
+const LINGER: Duration = Duration::from_millis(4);
+
 pub struct Ended {
     pub lease: Arc<Lease>,
     pub index: usize,
@@ -20,7 +23,7 @@ pub struct Ended {
     pub ending: Ending,
     /// The key under which the task holds a pass for its marker.
     pub pass: Option<Key>,
-    /// Many more of its executor's tasks are about to run.
+    /// More of its executor's tasks are waiting for the CPU.
     pub more_coming: bool,
 }
 
@@ -41,7 +44,12 @@ impl Worker {
                 self.runners.room_made.notify_waiters();
             }
             line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
-            if line.len() < BATCH_TASKS / 2 && line.back().is_some_and(|ended| ended.more_coming) {
+            let linger_until = Instant::now() + LINGER;
+            while line.len() < BATCH_TASKS / 2
+                && line.iter().all(|ended| ended.more_coming)
+                && Instant::now() < linger_until
+            {
+                // Until tokio's next millisecond.
                 tokio::time::sleep(Duration::from_micros(1)).await;
                 line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
             }

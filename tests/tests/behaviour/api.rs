@@ -27,6 +27,8 @@ fn everything_but_health_metrics_and_the_page_needs_the_token() {
     assert_eq!(api.client.post(api.url("/v1/tasks")).body(r#"{"executor": "e"}"#).send().unwrap().status(), 401);
     assert_eq!(world.stats().counts.scheduled, 0);
     assert_has!(world.ondue(&["run", "--listen", "127.0.0.1:0"]).exits(1).stderr, "set ONDUE_TOKEN");
+    let mut second = world.command(&["run", "--listen", &format!("127.0.0.1:{}", api.port)]);
+    assert_has!(Output::of(second.env("ONDUE_TOKEN", TOKEN), b"").exits(1).stderr, "cannot listen on");
 }
 
 #[test]
@@ -86,6 +88,8 @@ fn bulk_changes_and_cursor_paging_cover_every_task_once() {
     for careless in [r#"{"filter": {}}"#, r#"{"filter": {"executer": "a"}}"#, r#"{"filter": {"match": ""}}"#] {
         api.call("POST", "/v1/bulk/delete", careless, 400);
     }
+    api.call("POST", "/v1/bulk/delete?dry_run=true", r#"{"filter": {"executor": "b"}}"#, 400);
+    api.call("GET", "/v1/tasks?state=dead&state=done", "", 400);
     api.call("POST", "/v1/bulk/delete", r#"{"filter": {"executor": "a"}}"#, 200);
     assert_eq!(world.stats().executors.keys().collect::<Vec<_>>(), ["b"]);
 }
@@ -107,7 +111,7 @@ fn executors_crons_and_the_forecast_are_there_too() {
     api.call(
         "PUT",
         "/v1/crons/night",
-        r#"{"expression": "30 2 * * *", "executor": "probe", "zone": "Europe/Berlin"}"#,
+        r#"{"expression": "30 2 * * *", "executor": "probe", "tz": "Europe/Berlin"}"#,
         200,
     );
     assert_eq!(api.get("/v1/crons/night/next?after=2027-03-27T12:00&count=1"), json!(["2027-03-28T03:00:00+02:00"]));

@@ -70,6 +70,7 @@ fn a_missing_plugin_directory_and_bad_tasks_are_refused() {
     let long = "x".repeat(513);
     for (arguments, cause) in [
         (&["run", "--plugins", "nowhere"][..], "cannot read the plugin directory nowhere"),
+        (&["run", "--log-level", "warning"], "not a log level"),
         (&["add", "../echo"], "not a valid name"),
         (&["add", "echo", "hello"], "a string needs its own quotes"),
         (&["add", "echo", "--id", &long], "the id is 513 bytes"),

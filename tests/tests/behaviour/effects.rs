@@ -132,3 +132,23 @@ fn fifty_thousand_tasks_leave_exactly_their_effects_while_daemons_are_killed_and
     assert_eq!(world.ask(json!([["get", "count"]])), json!([TASKS.to_string()]));
     assert!(world.list(State::Done).iter().any(|task| task.lost_leases > 0), "no fault met a running task");
 }
+
+#[test]
+fn a_replacement_that_came_during_an_attempt_beats_its_follow_up_for_the_same_id() {
+    let mock = Mock::default();
+    let (world, _daemon) = World::with_probe(&(mock.grant() + GRANTS));
+    world.add(probe(json!([at_gate(&mock), ["schedule", "probe", [["value", "follow-up"]], 0, "$id"]])).id("t"));
+    mock.wait_for_open(1);
+    world.add(probe(json!([["value", "replacement"]])).id("t").replace());
+    mock.open_gate();
+    assert_eq!(result(&world.wait_for("t", State::Done)), json!(["replacement"]));
+}
+
+#[test]
+fn a_redis_user_who_may_not_publish_commits_nothing_and_blocks_nothing() {
+    let (world, _daemon) = World::with_probe(&format!("attempts = 1\n{GRANTS}"));
+    world.redis().run(("ACL", "SETUSER", "default", "-xadd"));
+    let refused = world.run(probe(json!([["increment", "count", 1], ["publish", "out", "x"]])), State::Dead);
+    assert_has!(error(&refused), "may not XADD");
+    assert_eq!(world.ask(json!([["get", "count"]])), json!([null]));
+}

@@ -92,3 +92,14 @@ fn groups_with_work_take_turns() {
     let ran = world.published("ran");
     assert!(ran[16..].iter().all(|id| id.starts_with('a')), "{ran:?}");
 }
+
+#[test]
+fn tasks_that_are_due_together_keep_the_order_in_which_they_were_added() {
+    let world = World::default();
+    world.plugin("probe", "probe", PUBLISH);
+    world.add_all(["b", "a"].map(|id| step(id, json!([])).due(When::AtMs(1000))));
+    block_on(world.queue.move_to("b", When::AtMs(1000))).unwrap();
+    let _daemon = world.daemon(&[]);
+    world.drain();
+    assert_eq!(world.published("ran"), ["b", "a"]);
+}

@@ -176,3 +176,18 @@ fn the_daemon_runs_under_a_low_limit_on_address_space() {
     assert_eq!(world.drain().done, 1500);
     assert_has!(daemon.log(), "cannot reserve the instance pool");
 }
+
+#[test]
+fn what_the_host_holds_for_guests_counts_against_the_budget() {
+    let world = World::default();
+    world.plugin("probe", "probe", "attempts = 1");
+    let daemon = world.daemon(&["--memory-budget", "200MiB"]);
+    (0..8).for_each(|key| _ = world.ask(json!([["set", key.to_string(), "x".repeat(1_000_000)]])));
+    let before = daemon.process.memory("VmHWM");
+    let steps: Vec<Value> =
+        (0..8).map(|key| json!(["touch", key.to_string()])).chain([json!(["sleep", 300])]).collect();
+    world.add_all((0..60).map(|_| probe(json!(steps))));
+    assert_eq!(world.drain().done, 68);
+    let grown = daemon.process.memory("VmHWM") - before;
+    assert!(grown < 300 << 20, "it grew by {grown} bytes");
+}

@@ -121,3 +121,11 @@ fn intake_does_not_wait_for_a_free_slot() {
     (0..20).for_each(|n| world.zadd(1, member(&n.to_string())));
     assert_eq!(world.wait_for_counts(|counts| counts.incoming == 0).scheduled, 20);
 }
+
+#[test]
+fn a_fractional_score_is_taken_whatever_protocol_the_url_asks_for() {
+    let world = World::default();
+    world.zadd("1700000000.123", member("a"));
+    let _daemon = world.daemon(&["--redis", &format!("{}?protocol=resp3", world.url)]);
+    assert_eq!(world.wait_for("a", State::Scheduled).due_ms, 1_700_000_000_123);
+}

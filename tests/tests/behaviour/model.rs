@@ -314,7 +314,7 @@ fn the_scripts_agree_with_the_model() {
         let mut model = Model { world: &world, queue: world.queue.clone(), tasks: BTreeMap::new(), attempts: Vec::new(), done: 0, steps: 0 };
         for step in steps {
             model.take(step);
-            if model.steps % 10 == 0 {
+            if model.steps.is_multiple_of(10) {
                 model.compare();
             }
         }

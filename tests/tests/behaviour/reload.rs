@@ -105,6 +105,7 @@ fn a_manifest_that_breaks_or_vanishes_leaves_the_last_good_pair_never_the_defaul
         ("component = \"../probe.wasm\"", "not a path"),
         ("component = \"typo.wasm\"", "typo.wasm is missing"),
         ("[config", "probe.toml:1"),
+        ("[config]\ndelivery = \"at-most-once\"", "move it above"),
     ] {
         world.write("plugins/probe.toml", manifest);
         assert_refused(cause);

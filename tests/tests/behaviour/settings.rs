@@ -25,7 +25,7 @@ fn a_flag_beats_a_variable_which_beats_the_file_found_by_searching_upward() {
     };
     let queue = |command: &mut std::process::Command| Output::of(command, b"").exits(0).json()["queue"].clone();
     assert_eq!(queue(&mut below(&["stats", "--json"])), "from-file");
-    assert_eq!(queue(below(&["stats", "--json"]).env("ONDUE_QUEUE", "from-env")), "from-env");
+    assert_eq!(queue(below(&["stats", "--json"]).env("ONDUE_QUEUE", " from-env")), "from-env");
     assert_eq!(queue(below(&["stats", "--json", "--queue", "from-flag"]).env("ONDUE_QUEUE", "from-env")), "from-flag");
     let _daemon = world.spawn(&mut below(&["run"]));
     assert_eq!(Output::of(&mut below(&["add", "echo", "7", "--wait"]), b"").exits(0).stdout, "7\n");
@@ -62,7 +62,8 @@ fn dev_starts_its_own_redis_and_keeps_its_tasks_across_restarts() {
     world.plugin("echo", "echo", "");
     let mut dev = world.spawn(&mut here(&["dev"]));
     dev.wait_for_log(r#"task="kept""#);
-    dev.stop();
+    dev.process.signal(Signal::HUP);
+    assert!(dev.process.wait().success() && std::net::TcpStream::connect(("127.0.0.1", port)).is_err());
 }
 
 #[test]

@@ -3,14 +3,14 @@
 import { call } from "./api.js";
 import { ask, button, el, moment, redraw, shortDigest, table } from "./ui.js";
 
-/** @typedef {{name: string, expression: string, zone: string, missed: string, executor: string, next_ms: number?}} Cron */
+/** @typedef {{name: string, expression: string, tz: string, missed: string, executor: string, next_ms: number?}} Cron */
 
 export function crons() {
   const list = el("div", "");
-  const row = (/** @type {Cron} */ { name, expression, zone, missed, executor, next_ms }) => {
+  const row = (/** @type {Cron} */ { name, expression, tz, missed, executor, next_ms }) => {
     const remove = () => void ask(`Remove ${name}`, [], () => call("DELETE", `crons/${encodeURIComponent(name)}`).then(() => `Removed ${name}`));
     const runs = el("a", { href: `#tasks?${new URLSearchParams({ match: `cron:${name}:`, executor })}` }, name);
-    return [runs, el("code", "", expression), zone, missed, executor, moment(next_ms) ?? "never", button("Remove", remove, "danger")];
+    return [runs, el("code", "", expression), tz, missed, executor, moment(next_ms) ?? "never", button("Remove", remove, "danger")];
   };
   /** @type {[string, string?][]} */
   const columns = [["Name"], ["Expression"], ["Zone", "wide"], ["If missed", "wide"], ["Executor", "wide"], ["Next"], [""]];

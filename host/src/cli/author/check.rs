@@ -27,6 +27,7 @@ impl Check {
                 }
                 loaded => loaded.map_err(|error| error.context("it would not load"))?,
             };
+        plugin.doubts.iter().for_each(|doubt| print::note(format_args!("warning: {doubt}")));
         let (report, policy, imports) = (plugin.report(), &plugin.policy, &plugin.program.imports);
         if self.format.json {
             print::json(&serde_json::json!({

@@ -27,6 +27,7 @@ fn load(plugin: &str, directories: &Directories, file: &File, sandbox: &Sandbox)
         }
         _ => (directories.plugins(file), plugin),
     };
+    ensure!(executor == plugin || path.exists(), "there is no {plugin}");
     ensure!(
         ["wasm", "toml"].iter().any(|extension| dir.join(format!("{executor}.{extension}")).exists()),
         "there is no {}: run `ondue build`, or give the path of a .wasm file",

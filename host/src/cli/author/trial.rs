@@ -99,7 +99,7 @@ impl Try {
             first_due_ms: task.first_due_ms.unwrap_or(task.due_ms),
             due_ms: task.due_ms,
         };
-        let charge = Budget::new(1, usize::MAX / 4).share().reserve(1, 0);
+        let charge = Budget::new(1, usize::MAX / 4).share().reserve(1, 0, 1);
         let context = sandbox::Context { stop: Arc::default(), charge, state, waiting_for_cpu: Arc::default(), now_ms };
         let began = Instant::now();
         let report = plugin.run(&sandbox, attempt, context).await;

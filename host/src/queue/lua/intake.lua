@@ -15,37 +15,34 @@ local scores = call('ZMSCORE', key.incoming, unpack(ARGV, request.members, reque
 for executor, names in pairs(request.groups) do
   expect_lines(executor, names)
 end
-local taken = {}
-for i, spec in ipairs(values(key.tasks, ids)) do
-  taken[ids[i]] = spec
-end
-local has_errors = next(request.errors)
 
--- Keeps a member that must not run. Returns whether it could.
-local function keep_unrun(i, head, member, error)
-  local id, state, reason = ids[i], DEAD, error
-  if taken[id] then
-    id, state, reason = request.spare_ids[tostring(i)], CANCELLED, 'duplicate: the id ' .. id .. ' was taken'
-    -- With no free id, this call is a resend and a producer has added the member again. The next will take it.
-    if not id or call('HEXISTS', key.tasks, id) == 1 then
-      return false
-    end
-  end
-  give_up(decode(id, (store(id, head, member, request.times[i]))), state, reason)
-  return true
+-- An id that ondue has just made cannot be taken.
+local spare_ids, errors, chosen, taken = {}, {}, {}, {}
+for index, id in pairs(request.spare_ids) do
+  spare_ids[tonumber(index)], chosen[#chosen + 1] = id, ids[tonumber(index)]
+end
+for index, error in pairs(request.errors) do
+  errors[tonumber(index)] = error
+end
+for i, spec in ipairs(values(key.tasks, chosen)) do
+  taken[chosen[i]] = spec
 end
 
-local moved = {}
+local moved, read_scores, times = {}, request.scores, request.times
+local heads, members = request.heads - 1, request.members - 1
 for i, score in ipairs(scores) do
-  if score == request.scores[i] and request.times[i] <= now then
-    local head, member = ARGV[request.heads + i - 1], ARGV[request.members + i - 1]
-    local error = has_errors and request.errors[tostring(i)]
-    if not error and not taken[ids[i]] then
-      put(ids[i], head, member, request.times[i])
-      taken[ids[i]], moved[#moved + 1] = true, member
-    elseif keep_unrun(i, head, member, error) then
-      moved[#moved + 1] = member
+  if score == read_scores[i] and times[i] <= now then
+    local id, head, member = ids[i], ARGV[heads + i], ARGV[members + i]
+    if errors[i] then
+      give_up(decode(id, (store(id, head, member, times[i]))), DEAD, errors[i])
+    elseif taken[id] then
+      local duplicate = decode(spare_ids[i], (store(spare_ids[i], head, member, times[i])))
+      give_up(duplicate, CANCELLED, 'duplicate: the id ' .. id .. ' was taken')
+    else
+      put(id, head, member, times[i])
+      taken[id] = spare_ids[i]
     end
+    moved[#moved + 1] = member
   end
 end
 if moved[1] then

@@ -44,11 +44,12 @@ local function settle(claim, t, id, ending)
       return
     end
   end
+  local was_replaced = t.replaced
   end_attempt(t, function()
     conclude(t, ending)
   end)
   if effects then
-    commit_effects(t, effects)
+    commit_effects(t, effects, was_replaced)
   end
   settled = settled + 1
 end
@@ -58,7 +59,7 @@ end
 local function settle_simple(claim)
   local executor, groups, results = claim.executor, claim.groups, claim.results
   local known, statuses, history, n, other_ids, other_endings = {}, {}, {}, 0, {}, {}
-  local finished = decimal(now)
+  local finished, keeps_none = decimal(now), request.keep.tasks == 0
   expect_lines(executor, groups)
   for i, status in ipairs(values(key.status, claim.done)) do
     local id, result = claim.done[i], results[i] ~= 0 and results[i]
@@ -70,7 +71,12 @@ local function settle_simple(claim)
       t.state, t.finished, t.token, t.ran, t.holds = DONE, now, '', true, false
       known[status] = t
     end
-    if t.is_simple then
+    if t.is_simple and t.held then
+      let_go(executor, groups[i])
+    end
+    if t.is_simple and keeps_none then
+      statuses[#statuses + 1], n = id, n + 2
+    elseif t.is_simple then
       -- Negative where there is a result.
       local size = t.first_size
       if result then
@@ -81,22 +87,22 @@ local function settle_simple(claim)
         t.size, t.annexed = math.abs(size), size < 0
         t.done[size] = pack_status(t)
       end
-      if t.held then
-        let_go(executor, groups[i])
-      end
       statuses[n + 1], statuses[n + 2], history[n + 1], history[n + 2], n = id, t.done[size], finished, id, n + 2
       history_growth = history_growth + (size < 0 and -size or size)
     else
       other_ids[#other_ids + 1], other_endings[#other_ids + 1] = id, { state = DONE, ran = true, result = result }
     end
   end
-  if n > 0 then
+  if n > 0 and keeps_none then
+    call('HDEL', key.tasks, unpack(statuses))
+    call('HDEL', key.status, unpack(statuses))
+  elseif n > 0 then
     call('HSET', key.status, unpack(statuses))
     call('ZADD', key.history, unpack(history))
-    count(executor, RUNNING, -n / 2)
-    count(executor, DONE, n / 2)
-    settled = settled + n / 2
   end
+  count(executor, RUNNING, -n / 2)
+  count(executor, DONE, n / 2)
+  settled = settled + n / 2
   return other_ids, other_endings
 end
 

@@ -103,6 +103,7 @@ fn misbehave(name: &str, text: &str, number: u64) -> Result<Option<Value>> {
         "result_bytes" => return Ok(Some(json!("x".repeat(number as usize)))),
         "log_bytes" => log::info!("{}", "x".repeat(number as usize)),
         "effects" => (0..number).try_for_each(|i| state::increment(&i.to_string(), 1))?,
+        "touch" => _ = state::get(text)?,
         "effect_bytes" => state::set("large", &"x".repeat(number as usize))?,
         "leak_secret" => {
             let secret = config::secret(text).unwrap_or_default();

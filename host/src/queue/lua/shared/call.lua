@@ -92,6 +92,7 @@ local function first_score(k)
   return tonumber(call('ZRANGE', k, '0', '0', 'WITHSCORES')[2])
 end
 
+-- `wakes` has each executor's earliest new due time, for `heads`, which daemons watch.
 local counts, wakes, history_growth = {}, {}, 0
 
 local function count(executor, state, by)
@@ -101,13 +102,6 @@ local function count(executor, state, by)
     counts[state] = states
   end
   states[executor] = (states[executor] or 0) + by
-end
-
--- Daemons watch `heads` to learn when each executor next has work.
-local function wake(executor, time)
-  if not wakes[executor] or time < wakes[executor] then
-    wakes[executor] = time
-  end
 end
 
 local function add_to(k, field, by)

@@ -39,12 +39,29 @@ local function check_state(t, effects)
   end
 end
 
+-- Only XADD is not needed for anything else, so only its lack could first show halfway through a commit.
+local function may_publish(stream)
+  if redis.acl_check_cmd then
+    return redis.acl_check_cmd('XADD', stream, '*', 'a', 'b')
+  end
+  -- Redis 6.2 cannot be asked, but this id is always refused, after the permission.
+  return string.find(redis.pcall('XADD', stream, '0-0', 'a', 'b').err, '0-0', 1, true)
+end
+
+local sound_streams = {}
+
 -- Returns 'conflict' or 'refused' and the reason, or nothing.
 local function check_effects(t, effects)
   for _, message in ipairs(effects.messages) do
-    local kind = call('TYPE', key['stream:' .. message.stream]).ok
-    if kind ~= 'stream' and kind ~= 'none' then
-      return 'refused', 'the key ' .. key['stream:' .. message.stream] .. ' holds a ' .. kind .. ', not a stream'
+    local stream = key['stream:' .. message.stream]
+    if not sound_streams[stream] then
+      local kind = call('TYPE', stream).ok
+      if kind ~= 'stream' and kind ~= 'none' then
+        return 'refused', 'the key ' .. stream .. ' holds a ' .. kind .. ', not a stream'
+      elseif not may_publish(stream) then
+        return 'refused', "the daemon's Redis user may not XADD to " .. stream
+      end
+      sound_streams[stream] = true
     end
   end
   for _, follow_up in ipairs(effects.follow_ups) do
@@ -78,7 +95,8 @@ local function commit_write(field, change)
   end
 end
 
-local function commit_effects(t, effects)
+-- A replacement that came during the attempt is newer than what the attempt says of its own id.
+local function commit_effects(t, effects, was_replaced)
   for _, change in ipairs(effects.writes) do
     commit_write(state_field(t.executor, change.key), change)
   end
@@ -92,9 +110,10 @@ local function commit_effects(t, effects)
   for _, follow_up in ipairs(effects.follow_ups) do
     local old = follow_up.chosen and load(follow_up.id)
     touched[follow_up.id] = true
-    if follow_up.head then
+    local is_outdated = was_replaced and follow_up.id == t.id
+    if follow_up.head and not is_outdated then
       put(follow_up.id, ARGV[follow_up.head], ARGV[follow_up.payload], due_time(follow_up), old)
-    elseif old then
+    elseif old and not is_outdated then
       cancel(old, 'cancelled by the task ' .. t.id)
     end
   end

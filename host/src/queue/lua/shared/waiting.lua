@@ -33,8 +33,12 @@ end
 
 local function get_line(executor, name)
   local known = lines[executor] or known_lines(executor)
-  known[name] = known[name] or read_line(call('HGET', key['groups:' .. executor], name))
-  return known[name]
+  local line = known[name]
+  if not line then
+    line = read_line(call('HGET', key['groups:' .. executor], name))
+    known[name] = line
+  end
+  return line
 end
 
 -- Reads many lines with one command.
@@ -61,14 +65,26 @@ before_reply[#before_reply + 1] = function()
   end
 end
 
+local due_keys = {}
+
 local function make_due(executor, id, time)
-  write('ZADD', key['due:' .. executor], decimal(time), id)
-  wake(executor, time)
+  local due = due_keys[executor]
+  if not due then
+    due = key['due:' .. executor]
+    due_keys[executor] = due
+  end
+  write('ZADD', due, decimal(time), id)
+  if time < (wakes[executor] or math.huge) then
+    wakes[executor] = time
+  end
 end
+
+-- Six bytes from each of these cover the time and the key.
+local PLACE_PARTS = { 1, 7, 13, 17 }
 
 -- Lua's own `<` on strings follows the server's locale.
 local function is_ahead(place, other)
-  for at = 1, 17, 5 do
+  for _, at in ipairs(PLACE_PARTS) do
     local a, b = struct.unpack('>I6', place, at), struct.unpack('>I6', other, at)
     if a ~= b then
       return a < b
