@@ -10,7 +10,7 @@ import * as task from "ondue:executor/task@1.0.0";
 import { captureConsole } from "./console.js";
 import { Retry, Snooze } from "./errors.js";
 import { attempt } from "./run.js";
-import { captureTimers, clearTimers, raceTimers } from "./timers.js";
+import { captureTimers, clearTimers } from "./timers.js";
 import { millis } from "./values.js";
 
 const host = { config, followUps, log, state, streams, task };
@@ -33,27 +33,25 @@ async function warmUp() {
 /** @param {import("../types/index.js").Handler} handle */
 export function serve(handle) {
   if (typeof handle !== "function") throw new TypeError("the main module's default export must be a function");
-  /** @type {import("../types/index.js").Handler} */
-  const timed = (task) => raceTimers(handle(task));
   return {
     /** @param {string} param */
     run(param) {
       // A promise that the last task did not await may have started one since.
       clearTimers();
-      return attempt(host, timed, param).then(done, outcomeOf);
+      const ending = attempt(host, handle, param);
+      return ending instanceof Promise ? ending.then(finish) : finish(ending);
     },
   };
 }
 
-/** @param {string | undefined} val */
-function done(val) {
+/** @param {import("./run.js").Ending} ending */
+function finish(ending) {
   clearTimers();
-  return { tag: "done", val };
+  return ending.tag === "done" ? ending : outcomeOf(ending.val);
 }
 
 /** @param {Error} error */
 function outcomeOf(error) {
-  clearTimers();
   if (error instanceof Snooze) return { tag: "snooze", val: millis(error.waitMs) };
   if (error instanceof Retry) {
     const afterMs = error.afterMs === undefined ? undefined : millis(error.afterMs);

@@ -5,32 +5,61 @@ import { Fail, Retry, Snooze } from "./errors.js";
 import { running } from "./host.js";
 import { json } from "./json.js";
 import { Task } from "./task.js";
+import { raceTimers } from "./timers.js";
+
+/** @typedef {{ tag: "done", val: string | undefined } | { tag: "thrown", val: Retry | Snooze | Fail }} Ending */
 
 /**
- * Gives the result's JSON, or rejects with `Retry`, `Snooze` or `Fail` and nothing else.
+ * Never throws or rejects. It makes a promise only if the handler does, because each costs more than the rest of this.
  * @param {import("./host.js").Host} host
  * @param {import("../types/index.js").Handler} handler
  * @param {string} param
+ * @returns {Ending | Promise<Ending>}
  */
-export async function attempt(host, handler, param) {
-  let task, result;
+export function attempt(host, handler, param) {
+  let task;
   try {
     task = new Task(param);
   } catch (error) {
-    throw new Fail(`bad param: ${error}`, { cause: error });
+    return { tag: "thrown", val: new Fail(`bad param: ${error}`, { cause: error }) };
   }
   running.host = host;
   try {
-    result = await handler(task);
+    const result = handler(task);
+    return isThenable(result) ? raceTimers(result).then(returned, threw) : returned(result);
   } catch (error) {
-    if (error instanceof Retry || error instanceof Snooze || error instanceof Fail) throw error;
-    throw new Retry(show(error), { cause: error });
-  } finally {
-    running.host = undefined;
+    return threw(error);
   }
+}
+
+/**
+ * @param {unknown} value
+ * @returns {value is PromiseLike<unknown>}
+ */
+function isThenable(value) {
+  return value !== undefined && typeof Object(value).then === "function";
+}
+
+/**
+ * @param {unknown} result
+ * @returns {Ending}
+ */
+function returned(result) {
+  running.host = undefined;
   try {
-    return result === undefined || result === null ? undefined : json.stringify(result);
+    return { tag: "done", val: result === undefined || result === null ? undefined : json.stringify(result) };
   } catch (error) {
-    throw new Fail(`the result cannot be written as JSON: ${error}`, { cause: error });
+    return { tag: "thrown", val: new Fail(`the result cannot be written as JSON: ${error}`, { cause: error }) };
   }
+}
+
+/**
+ * @param {unknown} error
+ * @returns {Ending}
+ */
+function threw(error) {
+  const isOutcome = error instanceof Retry || error instanceof Snooze || error instanceof Fail;
+  const val = isOutcome ? error : new Retry(show(error), { cause: error });
+  running.host = undefined;
+  return { tag: "thrown", val };
 }

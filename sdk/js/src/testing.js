@@ -63,12 +63,13 @@ export class Daemon {
       return reply;
     };
     try {
-      const result = await attempt(hostOf(this, effects), /** @type {Handler} */ (handler), json.stringify(param));
+      const ending = await attempt(hostOf(this, effects), /** @type {Handler} */ (handler), json.stringify(param));
+      if (ending.tag === "thrown") throw ending.val;
       this.state = Object.fromEntries(effects.state);
       this.scheduled.push(...effects.scheduled);
       this.cancelled.push(...effects.cancelled);
       this.published.push(...effects.published);
-      return result === undefined ? undefined : json.parse(result);
+      return ending.val === undefined ? undefined : json.parse(ending.val);
     } finally {
       globalThis.fetch = realFetch;
       restoreConsole();

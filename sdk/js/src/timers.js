@@ -33,11 +33,11 @@ export function captureTimers() {
 }
 
 /**
- * Settles as a handler's result does, unless a timer throws first. A plain value is settled before any timer can fire.
- * @param {unknown} result
+ * Settles as a handler's result does, unless a timer throws first.
+ * @param {PromiseLike<unknown>} result
+ * @returns {Promise<unknown>}
  */
 export function raceTimers(result) {
-  if (result === undefined || typeof Object(result).then !== "function") return result;
   return new Promise((resolve, reject) => {
     abort = reject;
     Promise.resolve(result).then(resolve, reject);
