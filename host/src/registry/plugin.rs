@@ -108,7 +108,7 @@ impl Plugin {
 
     pub fn report(&self) -> PluginReport {
         let policy = &self.policy;
-        let grants = (policy.allow_http.iter().map(|origin| format!("http {origin}")))
+        let grants = (policy.allow_http.iter().map(|origin| format!("reach {origin}")))
             .chain(policy.allow_schedule.iter().map(|executor| format!("schedule {executor}")))
             .chain(policy.allow_publish.iter().map(|stream| format!("publish {stream}")))
             .chain(self.secret_names.iter().map(|name| format!("secret {name}")));

@@ -17,6 +17,8 @@ pub struct Budget {
     slots: usize,
     bytes: usize,
     used: Usage,
+    /// The part of `used` that is in idle instances.
+    parked: Usage,
     /// The guests that may be stopped to make room, by the address of their `Stop`.
     large: Mutex<HashMap<usize, LargeGuest>>,
 }
@@ -50,7 +52,7 @@ const LARGE_BYTES: usize = 4 << 20;
 
 impl Budget {
     pub fn new(slots: usize, bytes: usize) -> Arc<Self> {
-        Arc::new(Self { slots, bytes, used: Usage::default(), large: Mutex::default() })
+        Arc::new(Self { slots, bytes, used: Usage::default(), parked: Usage::default(), large: Mutex::default() })
     }
 
     pub fn share(self: &Arc<Self>) -> Arc<Share> {
@@ -93,15 +95,14 @@ impl Share {
         }
     }
 
-    /// Takes memory for an instance that waits to be reused, if there is plenty. It is no executor's, since it
-    /// must not keep its own from claiming.
+    /// Takes memory for an instance that waits to be reused; such instances have an eighth of the budget. It is no
+    /// executor's, since it must not keep its own from claiming.
     pub fn park(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
-        (self.budget.used.bytes.load(Relaxed) + bytes <= self.budget.bytes / 8).then(|| {
-            let mut charge = self.charge(0, bytes);
-            self.used.bytes.fetch_sub(bytes, Relaxed);
-            charge.is_parked = true;
-            charge
-        })
+        let budget = &self.budget;
+        let parked = budget.parked.bytes.fetch_add(bytes, Relaxed) + bytes;
+        budget.used.bytes.fetch_add(bytes, Relaxed);
+        let charge = Charge { share: self.clone(), slots: 0, bytes, listed: None, is_parked: true };
+        (parked <= budget.bytes / 8).then_some(charge)
     }
 
     fn charge(self: &Arc<Self>, slots: usize, bytes: usize) -> Charge {
@@ -189,7 +190,8 @@ impl Drop for Charge {
         if let Some(key) = self.listed {
             self.share.budget.large.lock().unwrap().remove(&key);
         }
-        for usage in [&self.share.budget.used, &self.share.used].into_iter().take(if self.is_parked { 1 } else { 2 }) {
+        let Share { budget, used, .. } = &*self.share;
+        for usage in [&budget.used, if self.is_parked { &budget.parked } else { used }] {
             usage.slots.fetch_sub(self.slots, Relaxed);
             usage.bytes.fetch_sub(self.bytes, Relaxed);
         }

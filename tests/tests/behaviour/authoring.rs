@@ -134,7 +134,7 @@ fn check_says_whether_a_plugin_would_load_and_what_it_imports_and_is_granted() {
     assert_has!(
         world.ondue(&["check", "hook"]).exits(0).stdout,
         "hook would load",
-        "http https://*.example.com",
+        "reach https://*.example.com",
         "wasi:http/outgoing-handler"
     );
     world.write("plugins/hook.toml", "[secrets]\nkey = { env = \"NOT_SET_ANYWHERE\" }");

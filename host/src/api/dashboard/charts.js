@@ -1,6 +1,6 @@
 // Small SVG charts.
 
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [390, 150, 48, 8, 128];
+const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [390, 150, 54, 8, 128];
 
 /**
  * @param {string} tag

@@ -80,8 +80,12 @@ function latenessChart() {
   const [median, tail] = [quantile(0.5), quantile(0.99)];
   const latest = (/** @type {(number | null)[]} */ values) => (values.at(-1) ? `≤ ${span(Number(values.at(-1)))}` : "–");
   const legend = el("span", "row", el("span", "blue", `p50 ${latest(median)}`), el("span", "amber", `p99 ${latest(tail)}`));
-  const axes = { label: `Lateness, p99 ${latest(tail)}`, from: "1 min ago", to: "now", format: span };
-  return [el("div", "row apart", el("h2", "", "Lateness on this daemon"), legend), lines(axes, { amber: tail, blue: median }, SLOTS)];
+  // On a logarithmic scale from 0.1 ms, so that one held-back executor does not flatten the rest.
+  const scaled = (/** @type {(number | null)[]} */ values) => values.map((ms) => ms && Math.log10(ms) + 1);
+  const format = (/** @type {number} */ value) => span(10 ** (value - 1));
+  const axes = { label: `Lateness, p99 ${latest(tail)}`, from: "1 min ago, on this daemon", to: "now", format };
+  const chart = lines(axes, { amber: scaled(tail), blue: scaled(median) }, SLOTS);
+  return [el("div", "row apart", el("h2", "", "Lateness"), legend), chart];
 }
 
 /** @param {{step_ms: number, overdue: number, steps: number[]}} forecast */
@@ -109,7 +113,7 @@ function executorTable(stats, daemons) {
   const rows = names.slice(0, MOST_EXECUTORS).sort().map((name) => executorRow(name, counts.get(name), plugins.get(name) ?? [], stats.now_ms));
   /** @type {[string, string?][]} */
   const columns = [["Executor"], ["Status"], ["Scheduled", "number"], ["Running", "number wide"], ["Done", "number wide"],
-    ["Dead", "number"], ["Next due", "wide"], ["Plugin", "wrap wide"], [""]];
+    ["Dead", "number wide"], ["Next due", "wide"], ["Plugin", "wrap wide"], [""]];
   const more = names.length > MOST_EXECUTORS && el("p", "soft", `These are the ${MOST_EXECUTORS} fullest of ${number(names.length)}.`);
   return [table(columns, rows, "No plugins and no tasks yet. Try `ondue new hello`, then `ondue build hello`."), more];
 }
