@@ -111,8 +111,10 @@ fn an_add_can_wait_for_a_replica() {
     assert_eq!(add(), Err(ondue::Error::Unconfirmed("a replica")));
 
     let replica = Redis::start(&["--replicaof", "127.0.0.1", &world.redis().port.to_string()]);
+    until("the replica to sync", || replica.is_synced_replica());
     until("a confirmed repeat", || add().is_ok_and(|added| added.outcome == Addition::Exists(State::Scheduled)));
-    assert!(replica.call::<bool>(("HEXISTS", world.key("tasks"), "t")));
+    block_on(queue.add(probe(json!([])).id("new"))).unwrap();
+    assert!(replica.call::<bool>(("HEXISTS", world.key("tasks"), "new")));
     replica.process.signal(Signal::STOP);
     assert_has!(world.ondue(&["add", "probe", "--durability", "replica"]).exits(1).stderr, "a replica did not confirm");
 }

@@ -56,7 +56,8 @@ before_reply[#before_reply + 1] = function()
       if line.holders + line.behind == 0 and line.front == '' then
         emptied[#emptied + 1] = name
       else
-        write('HSET', groups, name, struct.pack('>I4I4B', line.holders, line.behind, line.open and 1 or 0) .. line.front)
+        local numbers = struct.pack('>I4I4B', line.holders, line.behind, line.open and 1 or 0)
+        write('HSET', groups, name, numbers .. line.front)
       end
     end
     for _, name in ipairs(emptied) do
