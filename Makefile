@@ -6,8 +6,9 @@ CARGO_FLAGS := --release --workspace --locked
 TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
 SEED ?= 1
 
-# The tests that are about ondue and Redis together.
-ON_ANY_REDIS := $(TEST) --test behaviour -- --test-threads 4 --skip authoring:: --skip languages:: $(ONLY)
+# These tests keep every core busy with compilers, so they run apart from those that wait on short leases.
+COMPILING := authoring:: languages::
+ON_ANY_REDIS := $(TEST) --test behaviour -- --test-threads 4 $(addprefix --skip ,$(COMPILING)) $(ONLY)
 
 .PHONY: build demo test test-cluster test-servers test-packages chaos bench lint dist components test-tools
 
@@ -28,8 +29,11 @@ demo: build
 
 ## Every test. ONLY=text runs the Rust tests with that text in their names.
 test: test-tools components
+ifdef ONLY
 	$(TEST) -- --test-threads 4 $(ONLY)
-ifndef ONLY
+else
+	$(TEST) -- --test-threads 4 $(addprefix --skip ,$(COMPILING))
+	$(TEST) --test behaviour -- --test-threads 2 $(COMPILING)
 	scripts/check-sdks test
 endif
 

@@ -69,12 +69,17 @@ pub fn watch(
     let mut scanner = scanner::Scanner::new(dir.clone(), sandbox, hint.clone());
     let mut events = Events { dir, hint, watching: None };
     std::thread::Builder::new().name("registry".into()).spawn(move || {
+        let mut collections_left = 0;
         while !publish.is_closed() {
             events.follow();
             let (changed, settling) = scanner.scan();
             if let Some(plugins) = changed {
                 publish.send_replace(Arc::new(plugins));
-                // Compiling leaves a hundred MB free, which the allocator gives back only while it is being used.
+                collections_left = 3;
+            }
+            // Compiling leaves a hundred MB free as its threads end, which an idle allocator never gives back.
+            if collections_left > 0 {
+                collections_left -= 1;
                 mimalloc::collect(true);
             }
             if hints.recv_timeout(settling.unwrap_or(scan_interval).min(scan_interval)).is_ok() {

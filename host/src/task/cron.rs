@@ -111,18 +111,19 @@ impl Timetable {
     /// The first occurrence after `ms`.
     pub fn after(&self, ms: u64) -> Option<u64> {
         const SECOND: SignedDuration = SignedDuration::from_secs(1);
-        let mut from = zoned(ms - ms % 1000 + 1000, &self.zone).timestamp();
+        let mut stretch = zoned(ms - ms % 1000, &self.zone).timestamp();
+        let mut from = stretch.checked_add(SECOND).ok()?;
         // Within one stretch of constant offset, the clock on the wall and the instant go together.
         loop {
-            let offset = self.zone.to_offset(from);
+            let offset = self.zone.to_offset(stretch);
             let wall: DateTime = self.pattern.find_next_occurrence(&offset.to_datetime(from), true).ok()?;
             let instant = offset.to_timestamp(wall).ok()?;
-            match self.zone.following(from).next().filter(|change| change.timestamp() <= instant) {
+            match self.zone.following(stretch).next().filter(|change| change.timestamp() <= instant) {
                 // The clocks jump over the time, so it runs as they land.
                 Some(change) if wall < change.offset().to_datetime(change.timestamp()) => {
                     return to_ms(change.timestamp());
                 }
-                Some(change) => from = change.timestamp(),
+                Some(change) => (stretch, from) = (change.timestamp(), change.timestamp()),
                 None if !self.every_hour && self.is_repeat(wall, offset) => from = instant.checked_add(SECOND).ok()?,
                 None => return to_ms(instant),
             }

@@ -221,6 +221,17 @@ pub fn at_scale() {
     }
 }
 
+pub fn expiry() {
+    measure("a million that have expired", ["tasks/s", "ms longest script"], || {
+        let world = World::standalone(&["--slowlog-log-slower-than", "1000", "--slowlog-max-len", "10000"]);
+        load(&world, 1_000_000, |_| noop().expires(ms(1)));
+        world.redis().run(("SLOWLOG", "RESET"));
+        let (began, _daemon) = (Instant::now(), world.daemon(&[]));
+        assert_eq!(world.drain().dead, 1_000_000);
+        [1e6 / began.elapsed().as_secs_f64(), longest_script_ms(&world)]
+    });
+}
+
 pub fn languages() {
     for (component, count) in
         [("c/example", 100_000), ("go/example", 20_000), ("js/noop", 20_000), ("python/noop", 5000)]

@@ -14,11 +14,12 @@ use serde_json::value::RawValue;
 /// 92 bytes.
 const PARAM: &str = r#"{"orderId":1893456789012345,"userId":"u-20481234","action":"cancel-unpaid","amount":1999.95}"#;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("drain", drain::headline),
     ("reuse", drain::with_reuse),
     ("shapes", drain::other_shapes),
     ("scale", drain::at_scale),
+    ("expiry", drain::expiry),
     ("languages", drain::languages),
     ("webhook", drain::webhook),
     ("lateness", lateness::headline),
