@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 
 use super::script::{Due, script};
-use super::{BATCH_BYTES, BATCH_TASKS, Error, Queue, Result, record};
+use super::{BATCH_TASKS, Error, Queue, Result, batch_length, record};
 use crate::task::{Key, NewTask, State};
 
 /// What an add did.
@@ -99,7 +99,7 @@ impl Queue {
         tokio::spawn(async move {
             let mut waiting = Vec::new();
             while !waiting.is_empty() || receiver.recv_many(&mut waiting, BATCH_TASKS).await > 0 {
-                let length = batch_length(waiting.iter().map(|(task, _)| task.param.get().len()));
+                let length = batch_length(waiting.iter().map(|(task, _)| (1, task.param.get().len())));
                 let (tasks, answers): (Vec<_>, Vec<_>) = waiting.drain(..length).unzip();
                 match queue.add_batch(tasks.iter().map(Prepared::new).collect(), receipts).await {
                     Ok(added) => answers.into_iter().zip(added).for_each(|(answer, added)| _ = answer.send(Ok(added))),
@@ -126,7 +126,7 @@ impl Queue {
         let mut answers = Vec::with_capacity(tasks.len());
         let receipts = Key::random();
         let mut next_batch = || {
-            let batch = tasks.split_off(..batch_length(tasks.iter().map(|task| task.param.get().len())))?;
+            let batch = tasks.split_off(..batch_length(tasks.iter().map(|task| (1, task.param.get().len()))))?;
             Some(batch.iter().map(Prepared::new).collect::<Vec<_>>()).filter(|batch| !batch.is_empty())
         };
         let mut batch = next_batch();
@@ -172,14 +172,4 @@ impl Queue {
         }
         Ok(answers)
     }
-}
-
-/// How many items of these sizes make one batch: always one, if there is one.
-pub(super) fn batch_length(sizes: impl Iterator<Item = usize>) -> usize {
-    let mut bytes = 0;
-    let has_room = |size: &usize| {
-        bytes += size;
-        bytes - size < BATCH_BYTES
-    };
-    sizes.take(BATCH_TASKS).take_while(has_room).count()
 }

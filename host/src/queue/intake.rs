@@ -78,7 +78,7 @@ impl Queue {
         let mut members: Vec<_> =
             ranges.into_iter().flatten().filter(|due| known_until.is_none_or(|ms| due.due_ms <= ms)).collect();
         members.sort_by_key(|due| due.due_ms);
-        let length = super::add::batch_length(members.iter().map(|due| due.member.bytes.len()));
+        let length = super::batch_length(members.iter().map(|due| (1, due.member.bytes.len())));
         let left_behind = members.drain(length..).next().map(|due| due.due_ms);
         let upcoming = next_seconds.into_iter().chain(next_millis).map(|next| DueMember::new(next).due_ms);
         Ok(DueMembers { members, next_ms: upcoming.chain(known_until).chain(left_behind).min() })

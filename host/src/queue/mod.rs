@@ -42,6 +42,17 @@ use link::Link;
 pub const BATCH_TASKS: usize = 256;
 pub const BATCH_BYTES: usize = 1 << 20;
 
+/// How many items make one batch, given each one's tasks' worth of work and its bytes: always one, if there is one.
+pub(crate) fn batch_length(weights: impl Iterator<Item = (usize, usize)>) -> usize {
+    let (mut tasks, mut bytes) = (0, 0);
+    let fits = |weight: &(usize, usize)| {
+        let has_room = tasks < BATCH_TASKS && bytes < BATCH_BYTES;
+        (tasks, bytes) = (tasks + weight.0, bytes + weight.1);
+        has_room
+    };
+    weights.take_while(fits).count()
+}
+
 /// How a queue's name becomes the key of its producers' sorted set.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
 #[cfg_attr(feature = "daemon", derive(clap::ValueEnum))]

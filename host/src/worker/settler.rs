@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::lease::Lease;
 use super::{Call, Worker, policy};
 use crate::queue::settle::{Ending, Refusal, Settlement};
-use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, persist};
+use crate::queue::{self, BATCH_TASKS, batch_length, persist};
 use crate::task::attempt::End;
 use crate::task::text::printable;
 use crate::task::{Key, State};
@@ -54,14 +54,8 @@ impl Worker {
                 line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
             }
 
-            let (mut tasks, mut bytes) = (0, 0);
-            let fits = |ended: &&Ended| {
-                let has_room = tasks < BATCH_TASKS && bytes < BATCH_BYTES;
-                let weight = ended.ending.weight();
-                (tasks, bytes) = (tasks + weight.0, bytes + weight.1);
-                has_room
-            };
-            let batch = line.drain(..line.iter().take_while(fits).count()).collect();
+            let length = batch_length(line.iter().map(|ended| ended.ending.weight()));
+            let batch = line.drain(..length).collect();
             line.extend(self.settle(batch).await?);
         }
     }

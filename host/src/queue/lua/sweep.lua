@@ -7,10 +7,7 @@ local function overdue(k)
 end
 
 local ids = overdue(key.expiries)
-local tasks = load_all(ids)
-for _, t in pairs(tasks) do
-  needs(t.executor)
-end
+local tasks = load_to_change(ids)
 if ask_for_keys() then
   return ask_for_keys()
 end

@@ -4,10 +4,7 @@
 
 -- `change` returns whether it changed the task.
 local function change_each(change)
-  local tasks = load_all(request.ids)
-  for _, t in pairs(tasks) do
-    needs(t.executor)
-  end
+  local tasks = load_to_change(request.ids)
   if ask_for_keys() then
     return ask_for_keys()
   end

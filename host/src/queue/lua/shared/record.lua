@@ -74,6 +74,15 @@ local function load_all(ids)
   return tasks
 end
 
+-- The same for a script that will change them, and so needs their executors' keys.
+local function load_to_change(ids)
+  local tasks = load_all(ids)
+  for _, t in pairs(tasks) do
+    needs(t.executor)
+  end
+  return tasks
+end
+
 local function save(t)
   write('HSET', key.status, t.id, pack_status(t))
 end
