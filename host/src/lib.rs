@@ -39,8 +39,6 @@ mod clock;
 #[cfg(feature = "daemon")]
 mod daemon;
 #[cfg(feature = "daemon")]
-mod intake;
-#[cfg(feature = "daemon")]
 mod registry;
 #[cfg(feature = "daemon")]
 mod sandbox;

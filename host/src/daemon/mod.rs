@@ -138,7 +138,7 @@ impl Daemon {
         Ok(())
     }
 
-    /// `sources` bring in new tasks, and `rest` must go on until the last task is settled.
+    /// `sources` can be dropped at any moment, `claimers` end by themselves, and `rest` must go on until the last task is settled.
     fn spawn_loops(
         &self,
         served: &Arc<Served>,
@@ -148,11 +148,8 @@ impl Daemon {
         let [sources, claimers, rest] = sets;
         let (it, stopping) = (served.clone(), self.stopping.clone());
         claimers.spawn(async move { it.worker.claim_until(&stopping).await });
-        let it = served.clone();
-        sources.spawn(async move {
-            let Worker { queue, clock, agenda, .. } = &*it.worker;
-            crate::intake::run(queue, clock, &it.intake, |executor| agenda.expect(executor, 0)).await
-        });
+        let (it, stopping) = (served.clone(), self.stopping.clone());
+        claimers.spawn(async move { it.worker.take_in_until(&it.intake, &stopping).await });
         sources.spawn(cron::run(served.clone()));
         sources.spawn(upkeep::run(served.clone(), self.config.keep));
         let it = served.clone();

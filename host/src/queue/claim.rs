@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 use serde_json::json;
 
 use super::record::{Spec, Status, damaged, nonzero};
-use super::script::script;
+use super::script::{Call, script};
 use super::{Queue, Result};
 use crate::task::Invalid;
 use crate::task::attempt::Attempt;
@@ -51,31 +51,19 @@ impl Claimed {
             None => (Status::default(), &[][..]),
         };
         let spec = Spec::read(&self.spec, blob).ok_or_else(damaged)?;
-        let (param, message, marker) = match spec.member() {
-            Some(member) => {
-                let message = member.decode()?;
-                (
-                    Box::<str>::from(message.task.param).into(),
-                    Some(message.text),
-                    message.marker.filter(|_| !status.ran),
-                )
-            }
-            None => (spec.param()?, None, None),
+        let first = Attempt::first(self.id.clone(), queue.clone(), executor.clone(), spec.key, spec.first_due_ms);
+        let attempt = match spec.member() {
+            Some(member) => first.of_message(member.decode()?),
+            None => Attempt { param: spec.param()?, ..first },
         };
         Ok(Attempt {
-            id: self.id.clone(),
-            queue: queue.clone(),
-            executor: executor.clone(),
-            key: spec.key,
-            param,
             group: spec.group.map(str::to_owned),
-            message,
-            marker,
             traceparent: spec.traceparent.map(str::to_owned),
+            marker: attempt.marker.filter(|_| !status.ran),
             number: status.attempts.max(1),
             conflicts: status.conflicts,
-            first_due_ms: spec.first_due_ms,
             due_ms: nonzero(status.due_ms).unwrap_or(spec.first_due_ms),
+            ..attempt
         })
     }
 }
@@ -111,10 +99,30 @@ impl From<Rate> for Spacing {
     }
 }
 
-#[derive(Serialize)]
-struct Request<'a> {
+#[derive(Serialize, Default)]
+pub(super) struct Request<'a> {
     lease_ms: u64,
     wants: Vec<WantRequest<'a>>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(call: &mut Call<'a>, wants: &[Want<'a>], lease: Duration) -> Self {
+        let wants = wants.iter().map(|want| {
+            call.executor(want.executor);
+            WantRequest {
+                executor: want.executor,
+                token: want.token,
+                most: want.most,
+                digest: call.bytes(want.digest),
+                at_most_once: want.limits.at_most_once,
+                group_concurrency: want.limits.group_concurrency,
+                concurrency: want.limits.concurrency,
+                rate: want.limits.rate.map(Spacing::from),
+                group_rate: want.limits.group_rate.map(Spacing::from),
+            }
+        });
+        Self { lease_ms: millis(lease), wants: wants.collect() }
+    }
 }
 
 #[derive(Deserialize)]
@@ -130,22 +138,8 @@ struct Reply {
 impl Queue {
     /// Claims one batch in all, for the first wants first, and answers for each.
     pub async fn claim(&self, wants: &[Want<'_>], lease: Duration) -> Result<Vec<Claim>> {
-        let mut call = script!(Drain, "claim", ["record", "waiting", "life"]);
-        let wants = wants.iter().map(|want| {
-            call.executor(want.executor);
-            WantRequest {
-                executor: want.executor,
-                token: want.token,
-                most: want.most,
-                digest: call.bytes(want.digest),
-                at_most_once: want.limits.at_most_once,
-                group_concurrency: want.limits.group_concurrency,
-                concurrency: want.limits.concurrency,
-                rate: want.limits.rate.map(Spacing::from),
-                group_rate: want.limits.group_rate.map(Spacing::from),
-            }
-        });
-        let request = Request { lease_ms: millis(lease), wants: wants.collect() };
+        let mut call = script!(Drain, "claim", ["record", "waiting", "life", "claiming"]);
+        let request = Request::new(&mut call, wants, lease);
         let replies: Vec<Reply> = call.send(self, &request).await?;
         let claims = replies.into_iter().map(|reply| {
             let mut tasks: Vec<_> =

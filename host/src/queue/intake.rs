@@ -1,13 +1,17 @@
 //! Moving due members out of the producers' sorted set.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::claim::{self, Want};
 use super::script::script;
 use super::watch::HORIZON_MS;
 use super::{Queue, Result, record};
-use crate::task::member::Member;
+use crate::task::attempt::Attempt;
+use crate::task::member::{Member, Message};
 use crate::task::time::{MILLIS_FROM, epoch_to_ms};
 use crate::task::{Invalid, Key, NewTask};
 
@@ -25,8 +29,23 @@ pub struct DueMember {
     due_ms: u64,
 }
 
-/// A member, and the task that it asks for or why it asks for none.
-pub type Decoded = (DueMember, Result<NewTask, Invalid>);
+/// A member on its way to becoming a task.
+pub struct Decoded {
+    due: DueMember,
+    pub message: Result<Message, Invalid>,
+    key: Key,
+    /// The id, unless the message has one that is free.
+    made_id: Arc<str>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Taken {
+    pub count: usize,
+    /// Which members were claimed at once, counted from 1 and rising.
+    claimed: Vec<usize>,
+    /// A call whose reply was lost may have claimed some. A claim with the same wants gets them.
+    pub must_claim: bool,
+}
 
 impl DueMember {
     fn new((bytes, score): (Vec<u8>, String)) -> Self {
@@ -35,20 +54,44 @@ impl DueMember {
     }
 
     pub fn decoded(self) -> Decoded {
-        let task = self.member.decode().map(|message| message.task);
-        (self, task)
+        let key = Key::next();
+        Decoded { message: self.member.decode(), due: self, key, made_id: key.to_string().into() }
+    }
+}
+
+impl Decoded {
+    pub fn executor(&self) -> Option<&str> {
+        Some(&self.message.as_ref().ok()?.task.executor)
+    }
+
+    /// For one that was claimed at once.
+    pub fn into_attempt(self, queue: &Arc<str>, executor: &Arc<str>) -> Option<Attempt> {
+        let message = self.message.ok()?;
+        let id = message.task.id.as_deref().map_or(self.made_id, Arc::from);
+        Some(Attempt::first(id, queue.clone(), executor.clone(), self.key, self.due.due_ms).of_message(message))
+    }
+}
+
+impl Taken {
+    /// Whether the member at this index in the call was claimed at once.
+    pub fn has_claimed(&self, index: usize) -> bool {
+        self.claimed.binary_search(&(index + 1)).is_ok()
     }
 }
 
 /// In columns, and indexes count from 1.
 #[derive(Serialize, Default)]
 struct Request<'a> {
+    #[serde(flatten)]
+    claim: claim::Request<'a>,
     ids: Vec<&'a str>,
+    executors: Vec<&'a str>,
+    groups: Vec<&'a str>,
     scores: Vec<&'a str>,
     times: Vec<u64>,
-    groups: BTreeMap<&'a str, Vec<&'a str>>,
     spare_ids: BTreeMap<usize, &'a str>,
     errors: BTreeMap<usize, &'a str>,
+    complex: BTreeMap<usize, bool>,
     members: usize,
     heads: usize,
 }
@@ -84,37 +127,35 @@ impl Queue {
         Ok(DueMembers { members, next_ms: upcoming.chain(known_until).chain(left_behind).min() })
     }
 
-    /// Takes each member that is still there with its score: as its task, or as a dead one with the reason.
-    /// Returns how many this call took. One call at a time for each client.
-    pub async fn take_members(&self, members: &[Decoded]) -> Result<usize> {
+    /// Takes each member that is still there with its score: as its task, or as a dead one with the reason. The
+    /// wants, whose limits must not count starts, may claim some at once. One call at a time for each client.
+    pub async fn take_members(&self, members: &[Decoded], wants: &[Want<'_>], lease: Duration) -> Result<Taken> {
         let nothing = NewTask::raw("", Box::default());
-        let stored = |(DueMember { member, .. }, task): &Decoded| {
-            let key = Key::next();
-            (
-                key.to_string(),
-                record::head(task.as_ref().unwrap_or(&nothing), key, member.bytes.len(), Some(member.score)),
-            )
-        };
-        let (made_ids, heads): (Vec<String>, Vec<Vec<u8>>) = members.iter().map(stored).unzip();
+        let tasks = || members.iter().map(|it| (it, it.message.as_ref().map_or(&nothing, |message| &message.task)));
+        let heads: Vec<Vec<u8>> = tasks()
+            .map(|(it, task)| record::head(task, it.key, it.due.member.bytes.len(), Some(it.due.member.score)))
+            .collect();
 
-        let mut call =
-            script!(Drain, "intake", ["record", "waiting", "life"]).with_receipt_at(self.intake_id, Key::random());
+        let mut call = script!(Drain, "intake", ["record", "waiting", "life", "claiming"])
+            .with_receipt_at(self.intake_id, Key::random());
         let mut request = Request {
-            members: call.all_bytes(members.iter().map(|(due, _)| due.member.bytes.as_slice())),
+            claim: claim::Request::new(&mut call, wants, lease),
+            members: call.all_bytes(members.iter().map(|it| it.due.member.bytes.as_slice())),
             heads: call.all_bytes(heads.iter().map(Vec::as_slice)),
             ..Request::default()
         };
-        for (index, ((due, decoded), made_id)) in (1..).zip(members.iter().zip(&made_ids)) {
-            let task = decoded.as_ref().unwrap_or(&nothing);
+        for (index, (Decoded { due, message, made_id, .. }, task)) in (1..).zip(tasks()) {
             call.executor(&task.executor);
-            request.ids.push(task.id.as_ref().unwrap_or(made_id));
+            request.ids.push(task.id.as_deref().unwrap_or(made_id));
+            request.executors.push(&task.executor);
+            request.groups.push(task.group.as_deref().unwrap_or_default());
             request.scores.push(&due.score);
             request.times.push(due.due_ms);
-            if let Some(group) = &task.group {
-                request.groups.entry(&task.executor).or_default().push(group);
+            request.spare_ids.extend(task.id.as_ref().map(|_| (index, &**made_id)));
+            request.errors.extend(message.as_ref().err().map(|error| (index, error.0.as_str())));
+            if task.expires.is_some() || due.member.bytes.len() > record::INLINE_BYTES {
+                request.complex.insert(index, true);
             }
-            request.spare_ids.extend(task.id.as_ref().map(|_| (index, made_id.as_str())));
-            request.errors.extend(decoded.as_ref().err().map(|error| (index, error.0.as_str())));
         }
         call.send(self, &request).await
     }

@@ -96,7 +96,7 @@ impl Markers {
     /// Drops the passes of tasks whose first attempt has been recorded.
     pub async fn release(&self, keys: &[Key]) -> Result<()> {
         let keys: Vec<String> = keys.iter().map(Key::to_string).collect();
-        self.server.query(redis::pipe().hdel(&self.passes, keys).ignore()).await
+        self.server.query(redis::pipe().srem(&self.passes, keys).ignore()).await
     }
 
     /// Redis commands, in its own protocol, that give a task back to the Java scanner. Java drops a task without
@@ -109,7 +109,7 @@ impl Markers {
             let has_pass = || async {
                 self.server
                     .query::<(bool,)>(
-                        redis::pipe().hexists(&self.passes, task.idempotency_key.as_deref().unwrap_or_default()),
+                        redis::pipe().sismember(&self.passes, task.idempotency_key.as_deref().unwrap_or_default()),
                     )
                     .await
             };

@@ -22,7 +22,7 @@ pub(super) fn head(task: &NewTask, key: Key, payload_bytes: usize, score: Option
     let has_options = task.group.is_some() || task.expires.is_some() || blob_bytes > 0;
     let flag = |set: bool, flag: u8| if set { flag } else { 0 };
 
-    let mut head = Vec::with_capacity(64 + payload_bytes - blob_bytes);
+    let mut head = Vec::with_capacity(128 + if score.is_some() { 0 } else { payload_bytes - blob_bytes });
     head.put_u8(
         flag(has_options, HAS_OPTIONS)
             | flag(score.is_some(), IS_MEMBER)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Key;
-use super::member::Marker;
+use super::member::{Marker, Message};
 
 /// What a guest can learn about its task.
 #[derive(Debug, Clone)]
@@ -26,6 +26,32 @@ pub struct Attempt {
     pub first_due_ms: u64,
     /// When this attempt was due.
     pub due_ms: u64,
+}
+
+impl Attempt {
+    /// A task's first attempt, with nothing in it yet.
+    pub fn first(id: Arc<str>, queue: Arc<str>, executor: Arc<str>, key: Key, due_ms: u64) -> Self {
+        Self {
+            id,
+            queue,
+            executor,
+            key,
+            param: String::new(),
+            group: None,
+            message: None,
+            marker: None,
+            traceparent: None,
+            number: 1,
+            conflicts: 0,
+            first_due_ms: due_ms,
+            due_ms,
+        }
+    }
+
+    pub fn of_message(self, Message { text, task, marker, .. }: Message) -> Self {
+        let param = Box::<str>::from(task.param).into();
+        Self { param, group: task.group, message: Some(text), marker, traceparent: task.traceparent, ..self }
+    }
 }
 
 /// What a guest returned.

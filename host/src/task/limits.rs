@@ -22,6 +22,13 @@ impl Default for Limits {
     }
 }
 
+impl Limits {
+    /// Whether a start depends on more than its own group having room.
+    pub fn counts_starts(&self) -> bool {
+        self.concurrency.is_some() || self.rate.is_some() || self.group_rate.is_some()
+    }
+}
+
 /// At most `count` starts in any `period`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Rate {

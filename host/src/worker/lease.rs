@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::settler::Ended;
 use super::{Worker, metrics, policy};
-use crate::queue::claim::Claimed;
 use crate::queue::{self, persist};
 use crate::registry::Plugin;
 use crate::sandbox::stop::Stop;
@@ -28,11 +27,13 @@ pub struct Held {
 }
 
 impl Lease {
-    pub fn hold(worker: &Arc<Worker>, token: Arc<str>, plugin: Arc<Plugin>, tasks: &[Claimed]) -> Arc<Self> {
-        let tasks: Vec<Held> = tasks
-            .iter()
-            .map(|task| Held { id: task.id.clone(), stop: Stop::new(plugin.limits.at_most_once).into() })
-            .collect();
+    pub fn hold(
+        worker: &Arc<Worker>,
+        token: Arc<str>,
+        plugin: Arc<Plugin>,
+        ids: impl Iterator<Item = Arc<str>>,
+    ) -> Arc<Self> {
+        let tasks: Vec<Held> = ids.map(|id| Held { id, stop: Stop::new(plugin.limits.at_most_once).into() }).collect();
         worker.held.fetch_add(tasks.len(), Relaxed);
         let lease = Arc::new(Self { worker: worker.clone(), token, plugin, unsettled: tasks.len().into(), tasks });
         worker.leases.lock().unwrap().insert(lease.token.clone(), lease.clone());
@@ -57,7 +58,6 @@ impl Lease {
             history,
             ending,
             pass: None,
-
             more_coming: false,
         });
     }

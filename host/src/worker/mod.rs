@@ -2,9 +2,11 @@
 
 mod agenda;
 mod claimer;
+mod intake;
 mod lease;
 mod markers;
 pub mod metrics;
+mod offer;
 pub mod policy;
 pub mod runner;
 mod settler;

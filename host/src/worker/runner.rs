@@ -23,10 +23,10 @@ use crate::task::attempt::{Attempt, End};
 
 /// How long a loop keeps its thread before other executors get a turn.
 const TURN: Duration = Duration::from_micros(500);
-/// How much work is claimed ahead of the CPU: enough to bridge a call to Redis, and so little that other daemons
-/// are not left idle.
-const WORK_AHEAD: Duration = Duration::from_millis(10);
-const MOST_AHEAD: usize = 768;
+/// How much work is claimed ahead of the CPU: enough to bridge a few calls to a busy Redis, and so little that other
+/// daemons are not left idle.
+const WORK_AHEAD: Duration = Duration::from_millis(30);
+const MOST_AHEAD: usize = 1024;
 /// With this many of a loop's guests waiting for the CPU, starting more would only run down all their deadlines.
 const CROWD: usize = 4;
 

@@ -1,5 +1,10 @@
 //! The producers' sorted set.
 
+use ondue::queue::claim::Want;
+use ondue::queue::intake::DueMember;
+use ondue::task::Key;
+use ondue::task::limits::Limits;
+
 use crate::prelude::*;
 
 fn member(id: &str) -> String {
@@ -29,11 +34,63 @@ fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
     let world = World::default();
     world.zadd(5, member("a"));
     let read = block_on(world.queue.due_members(now_ms(), 9)).unwrap().members;
-    let members: Vec<_> = read.into_iter().map(ondue::queue::intake::DueMember::decoded).collect();
+    let members: Vec<_> = read.into_iter().map(DueMember::decoded).collect();
     world.zadd(now_ms() + 60_000, member("a"));
-    assert_eq!(block_on(world.queue.take_members(&members)).unwrap(), 0);
+    let take = || block_on(world.queue.take_members(&members, &[], HOUR)).unwrap().count;
+    assert_eq!(take(), 0);
     world.zadd(5, member("a"));
-    assert_eq!([(); 2].map(|()| block_on(world.queue.take_members(&members)).unwrap()), [1, 0]);
+    assert_eq!([take(), take()], [1, 0]);
+}
+
+/// The ids that one intake claims at once, when it has room for `most`.
+fn claimed_at_once(world: &World, most: usize) -> Vec<String> {
+    let read = block_on(world.queue.due_members(now_ms(), 99)).unwrap().members;
+    let members: Vec<_> = read.into_iter().map(DueMember::decoded).collect();
+    let token = Key::random().to_string();
+    let want = Want { executor: "probe", token: &token, most, digest: b"", limits: &Limits::default() };
+    let taken = block_on(world.queue.take_members(&members, &[want], HOUR)).unwrap();
+    assert_eq!(taken.count, members.len());
+    let claimed = members.iter().enumerate().filter(|(index, _)| taken.has_claimed(*index));
+    claimed.map(|(_, member)| member.message.as_ref().unwrap().task.id.clone().unwrap()).collect()
+}
+
+#[test]
+fn intake_claims_only_what_the_next_claim_would_get() {
+    let world = World::default();
+    let grouped = |id, group| json!({ "triggerExecutor": "probe", "taskId": id, "group": group }).to_string();
+    world.zadd(1, grouped("start", "sale"));
+    world.zadd(2, grouped("other", "auction"));
+    assert_eq!(claimed_at_once(&world, 9), ["start", "other"]);
+    assert_eq!((world.show("start").state, world.show("start").attempts), (State::Running, 1));
+
+    world.zadd(3, grouped("end", "sale"));
+    world.zadd(4, member("free"));
+    assert_eq!(claimed_at_once(&world, 9), ["free"], "the group is held");
+
+    world.ondue(&["pause", "probe"]).exits(0);
+    world.zadd(7, member("paused"));
+    assert!(claimed_at_once(&world, 9).is_empty());
+    world.ondue(&["resume", "probe"]).exits(0);
+
+    [(5, "first"), (6, "no-room"), (8, "later")].iter().for_each(|(score, id)| world.zadd(score, member(id)));
+    assert_eq!(claimed_at_once(&world, 1), ["first"]);
+    world.zadd(9, member("last"));
+    assert!(claimed_at_once(&world, 9).is_empty(), "earlier tasks wait");
+    let counts = world.stats().counts;
+    assert_eq!((counts.running, counts.scheduled), (4, 5));
+}
+
+#[test]
+fn members_obey_the_limits_of_their_executor() {
+    let (world, mock) = (World::default(), Mock::default());
+    world.plugin("probe", "probe", &format!("concurrency = 2\n{}", mock.grant()));
+    let _daemon = world.daemon(&[]);
+    let member = |n| json!({ "triggerExecutor": "probe", "n": n, "param": [at_gate(&mock)] }).to_string();
+    (0..6).for_each(|n| world.zadd(1, member(n)));
+    mock.wait_for_open(2);
+    assert_eq!(world.wait_for_counts(|counts| counts.incoming == 0).running, 2);
+    mock.open_gate();
+    assert_eq!((world.drain().done, mock.seen().most_open), (6, 2));
 }
 
 #[test]

@@ -101,7 +101,12 @@ fn a_lost_reply_orphans_no_claim_and_doubles_no_settlement() {
     world.drain();
     for (round, request) in ["\"members\"", "\"wants\"", "\"endings\""].into_iter().enumerate() {
         proxy.lose_reply_to(request);
-        world.zadd(0, member(round));
+        // A member is claimed by its intake, and an added task by a claim.
+        if round == 1 {
+            world.add(probe(steps.clone()));
+        } else {
+            world.zadd(0, member(round));
+        }
         assert_eq!(world.drain().done as usize, round + 2);
         until("the reply to be lost", || proxy.replies_lost() as usize == round + 1);
     }

@@ -13,10 +13,10 @@ for i, exists in ipairs(redis.call('MGET', unpack(KEYS, 4))) do
   local marker, receipt = KEYS[i + 3], ARGV[i + 2]
   local task = string.sub(receipt, 1, 26)
   if exists and consume and not taken[marker] then
-    local n = #new_passes
-    taken[marker], markers[#markers + 1] = receipt, marker
-    new_passes[n + 1], new_passes[n + 2], new_receipts[n + 1], new_receipts[n + 2] = task, '', marker, receipt
-  elseif (consume or not exists) and redis.call('HEXISTS', passes, task) == 0 then
+    local n = #markers + 1
+    taken[marker], markers[n], new_passes[n] = receipt, marker, task
+    new_receipts[2 * n - 1], new_receipts[2 * n] = marker, receipt
+  elseif (consume or not exists) and redis.call('SISMEMBER', passes, task) == 0 then
     local winner = taken[marker] or redis.call('HGET', receipts, marker) or redis.call('HGET', older_receipts, marker)
     refusals[#refusals + 1], refusals[#refusals + 2] = i, winner or ''
   end
@@ -25,7 +25,7 @@ end
 if markers[1] then
   -- The first write is a DEL, which lets the script through at maxmemory.
   redis.call('DEL', unpack(markers))
-  redis.call('HSET', passes, unpack(new_passes))
+  redis.call('SADD', passes, unpack(new_passes))
   redis.call('HSET', receipts, unpack(new_receipts))
   redis.call('PEXPIRE', receipts, ARGV[2])
 end

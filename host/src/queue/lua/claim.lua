@@ -1,6 +1,5 @@
 -- Claims due tasks for some executors, within their limits. Each executor's tasks share one token and lease.
--- request: lease_ms; wants, each {executor, token, most, digest, at_most_once, concurrency, rate,
---          group_concurrency, group_rate}, where a rate is {gap_ms, slack_ms}
+-- request: lease_ms, wants
 -- reply:   for each want {ids, specs, details, next, held back}. All but simple first attempts have a detail,
 --          {index, status, blob}. `next` is when to ask again, or -1.
 
@@ -33,12 +32,6 @@ local function hand_over(got, id, spec, status, has_blob)
   local n = #got.ids + 1
   got.ids[n], got.specs[n] = id, spec
   got.details[#got.details + 1] = { n - 1, status, has_blob and call('HGET', key.blobs, id) or '' }
-end
-
-local function mark_running(t, want, holds, size)
-  t.state, t.token, t.digest, t.holds, t.size = RUNNING, want.token, ARGV[want.digest], holds, size
-  t.attempts, t.started = t.attempts + 1, now
-  return pack_status(t)
 end
 
 -- Counts a start against its group's rate, or puts the task off.
@@ -92,8 +85,7 @@ local function start(t, want, got)
   hand_over(got, t.id, t.spec, status, t.blob > 0)
 end
 
--- Cuts the ids to the bytes that are left. Returns by index the group ('' for none) of each simple task: one that
--- has no status, expiry or blob.
+-- Cuts the ids to the bytes that are left. Returns by index the group ('' for none) of each simple task.
 local function survey(executor, ids, specs, statuses)
   local simple, names = {}, {}
   for i = 1, #ids do
@@ -124,15 +116,11 @@ local function take(want, got, most)
   end
   call('ZREMRANGEBYRANK', due, '0', decimal(#ids - 1))
 
-  -- Simple tasks differ only in size and in holding a group, so they share a few statuses.
-  local shared, writes, n, got_ids, got_specs = {}, {}, 0, got.ids, got.specs
+  local writes, n, got_ids, got_specs = {}, 0, got.ids, got.specs
   for i, id in ipairs(ids) do
     local spec, group = specs[i], simple[i]
     if group == '' or (group and line_admits(want, got, group, id)) then
-      local size = footprint(#id + #spec)
-      local kind = group == '' and size or -size
-      shared[kind] = shared[kind] or mark_running(blank(''), want, group ~= '', size)
-      writes[n + 1], writes[n + 2], n = id, shared[kind], n + 2
+      writes[n + 1], writes[n + 2], n = id, first_status(want, id, spec, group ~= ''), n + 2
       local at = #got_ids + 1
       got_ids[at], got_specs[at] = id, spec
     elseif not spec then
@@ -166,7 +154,7 @@ local function claim(want, got)
   if room <= 0 or bytes_left <= 0 then
     return now, false
   end
-  local free = call('SISMEMBER', key.paused, executor) == 1 and 0 or math.huge
+  local free = is_paused(executor) and 0 or math.huge
   if want.concurrency then
     free = math.min(free, want.concurrency - (tonumber(call('HGET', key.counts, RUNNING .. ':' .. executor)) or 0))
   end
@@ -185,12 +173,8 @@ local function claim(want, got)
   end
 
   local claimed = #got.ids
-  if claimed > 0 then
-    tasks_left = tasks_left - claimed
-    count(executor, RUNNING, claimed)
-    write('HSET', key.claims, want.token, cmsgpack.pack({ executor, want.at_most_once, got.ids }))
-    write('ZADD', key.leases, decimal(now + request.lease_ms), want.token)
-  end
+  tasks_left = tasks_left - claimed
+  open_claim(want, got.ids)
   local head = publish_head(executor)
   local not_before = want.rate and spend(executor, want.rate, from, claimed) or 0
   return head < 0 and head or math.max(head, not_before), claimed >= free
@@ -212,11 +196,8 @@ local function repeat_claim(want, got, record)
   return now, false
 end
 
-local tokens, answers = {}, {}
-for i, want in ipairs(request.wants) do
-  tokens[i] = want.token
-end
-for i, record in ipairs(values(key.claims, tokens)) do
+local answers = {}
+for i, record in ipairs(earlier_claims(request.wants)) do
   local got = { ids = {}, specs = {}, details = {} }
   local next_time, held_back = (record and repeat_claim or claim)(request.wants[i], got, record)
   answers[i] = { got.ids, got.specs, got.details, next_time, held_back }

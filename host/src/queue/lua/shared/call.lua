@@ -112,7 +112,8 @@ end
 
 local before_reply = {}
 
-local function reply(answer)
+-- A resend gets the same answer, unless one is given for it.
+local function reply(answer, answer_to_resend)
   for _, finish in ipairs(before_reply) do
     finish()
   end
@@ -130,7 +131,8 @@ local function reply(answer)
   add_to(key.meta, 'history_bytes', history_growth)
   local packed = cmsgpack.pack(answer)
   if envelope.receipt then
-    call('SET', key.receipt, envelope.receipt .. packed, 'PX', decimal(envelope.receipt_ms))
+    local kept = answer_to_resend and cmsgpack.pack(answer_to_resend) or packed
+    call('SET', key.receipt, envelope.receipt .. kept, 'PX', decimal(envelope.receipt_ms))
   end
   return packed
 end

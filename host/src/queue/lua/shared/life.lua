@@ -2,11 +2,10 @@
 
 local EXPIRED = 'expired: it did not start in time'
 
--- A head is a spec without its due time in front, and `payload` is the rest of it or else its blob. Returns the
--- spec, and what its head says.
+-- `payload` is the rest of the spec, or else its blob. Returns the spec, and what its head says.
 local function store(id, head, payload, due)
   local task_key, executor, expires, blob, group = read_head(head, 1)
-  local spec = struct.pack('>I6', due) .. head .. (blob > 0 and '' or payload)
+  local spec = make_spec(due, head, blob > 0 and '' or payload)
   write('HSET', key.tasks, id, spec)
   if blob > 0 then
     write('HSET', key.blobs, id, payload)

@@ -20,6 +20,11 @@ local function read_head(bytes, from)
   return task_key, executor, expires, blob, group
 end
 
+-- A head is a spec without its due time in front and its payload behind.
+local function make_spec(due, head, payload)
+  return struct.pack('>I6', due) .. head .. payload
+end
+
 local function read_spec(t, spec)
   t.first_due = struct.unpack('>I6', spec)
   t.key, t.executor, t.expires, t.blob, t.group = read_head(spec, DUE_BYTES + 1)

@@ -15,54 +15,80 @@ local function line_name(executor, name)
   return executor .. struct.pack('>BI2', 0, #name) .. name
 end
 
--- By executor and name: {holders, behind (how many are in `lines`), open (it has room), front}.
+-- For each executor: its `groups` key; by name, the lines that have only been read, as they are `stored` ('' for
+-- none); and those that are `parsed`, as {holders, behind (how many are in `lines`), open (it has room), front}.
 local lines = {}
 
+local function lines_of(executor)
+  local known = lines[executor]
+  if not known then
+    known = { key = key['groups:' .. executor], stored = {}, parsed = {} }
+    lines[executor] = known
+  end
+  return known
+end
+
 local function read_line(stored)
-  if not stored then
+  if not stored or stored == '' then
     return { holders = 0, behind = 0, open = true, front = '' }
   end
   local holders, behind, open, at = struct.unpack('>I4I4B', stored)
   return { holders = holders, behind = behind, open = open == 1, front = string.sub(stored, at) }
 end
 
-local function known_lines(executor)
-  lines[executor] = lines[executor] or {}
-  return lines[executor]
+local function pack_line(line)
+  return struct.pack('>I4I4B', line.holders, line.behind, line.open and 1 or 0) .. line.front
 end
 
 local function get_line(executor, name)
-  local known = lines[executor] or known_lines(executor)
-  local line = known[name]
+  local known = lines_of(executor)
+  local line = known.parsed[name]
   if not line then
-    line = read_line(call('HGET', key['groups:' .. executor], name))
-    known[name] = line
+    line = read_line(known.stored[name] or call('HGET', known.key, name))
+    known.parsed[name], known.stored[name] = line, nil
   end
   return line
 end
 
 -- Reads many lines with one command.
 local function expect_lines(executor, names)
-  local known = known_lines(executor)
-  for i, stored in ipairs(values(key['groups:' .. executor], names)) do
-    known[names[i]] = known[names[i]] or read_line(stored)
+  local known = lines_of(executor)
+  local stored, parsed = known.stored, known.parsed
+  for i, line in ipairs(values(known.key, names)) do
+    if not parsed[names[i]] then
+      stored[names[i]] = line or ''
+    end
   end
 end
 
 before_reply[#before_reply + 1] = function()
-  for executor, known in pairs(lines) do
-    local groups, emptied = key['groups:' .. executor], {}
-    for name, line in pairs(known) do
+  for _, known in pairs(lines) do
+    local emptied = {}
+    for name, line in pairs(known.parsed) do
       if line.holders + line.behind == 0 and line.front == '' then
         emptied[#emptied + 1] = name
       else
-        local numbers = struct.pack('>I4I4B', line.holders, line.behind, line.open and 1 or 0)
-        write('HSET', groups, name, numbers .. line.front)
+        write('HSET', known.key, name, pack_line(line))
       end
     end
     for _, name in ipairs(emptied) do
-      write('HDEL', groups, name)
+      write('HDEL', known.key, name)
     end
+  end
+end
+
+-- Many groups never have a second task, so a line with one holder and nothing else comes and goes unparsed.
+local ALONE_AND_FULL = pack_line({ holders = 1, behind = 0, open = false, front = '' })
+local ALONE_AND_OPEN = pack_line({ holders = 1, behind = 0, open = true, front = '' })
+
+-- For a line that has been expected.
+local function hold_if_vacant(executor, name, width)
+  local known = lines[executor]
+  if known.stored[name] == '' then
+    local line = width > 1 and ALONE_AND_OPEN or ALONE_AND_FULL
+    known.stored[name] = line
+    write('HSET', known.key, name, line)
+    return true
   end
 end
 
@@ -136,6 +162,12 @@ local function vacate_front(executor, name)
 end
 
 local function let_go(executor, name)
+  local known = lines_of(executor)
+  local stored = known.stored[name]
+  if stored == ALONE_AND_FULL or stored == ALONE_AND_OPEN then
+    known.stored[name] = ''
+    return write('HDEL', known.key, name)
+  end
   local line = get_line(executor, name)
   line.holders, line.open = math.max(line.holders - 1, 0), true
   advance(executor, name, line)
