@@ -23,6 +23,8 @@ pub mod config;
 mod error;
 pub mod follow_ups;
 pub mod http;
+#[cfg(target_family = "wasm")]
+mod libc;
 mod run;
 pub mod state;
 pub mod streams;

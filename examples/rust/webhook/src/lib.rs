@@ -6,7 +6,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use data_encoding::BASE64;
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use hmac::{Hmac, KeyInit, Mac};
 use ondue_sdk::http::{self, Request, Response, StatusCode};
 use ondue_sdk::{Error, Result, Task, config};
@@ -84,11 +84,9 @@ fn delivery(task: &Task<Box<RawValue>>) -> Result<Delivery> {
 /// A secret is base64, with or without the prefix `whsec_`, as the specification's libraries read it.
 fn sign(secret: &str, id: &str, timestamp: u64, body: &str) -> Result<String> {
     let encoded = secret.strip_prefix("whsec_").unwrap_or(secret).trim_end_matches('=');
-    let key = data_encoding::BASE64_NOPAD
-        .decode(encoded.as_bytes())
-        .map_err(|_| "the signing key is not whsec_ followed by base64")?;
+    let key = BASE64_STANDARD_NO_PAD.decode(encoded).map_err(|_| "the signing key is not whsec_ followed by base64")?;
     let mac = Hmac::<sha2::Sha256>::new_from_slice(&key)?.chain_update(format!("{id}.{timestamp}.")).chain_update(body);
-    Ok(format!("v1,{}", BASE64.encode(&mac.finalize().into_bytes())))
+    Ok(format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes())))
 }
 
 fn judge(response: &Response<Vec<u8>>) -> Result<()> {
