@@ -171,9 +171,10 @@ impl WasiHttpHooks for Outbound {
             let wait = options.and_then(|options| {
                 Some(options.first_byte_timeout?.saturating_add(options.connect_timeout.unwrap_or_default()))
             });
-            let response = tokio::time::timeout(wait.unwrap_or(Duration::MAX), response)
-                .await
-                .map_err(|_| Error::ConnectionReadTimeout)?;
+            let response = match wait {
+                Some(wait) => tokio::time::timeout(wait, response).await.map_err(|_| Error::ConnectionReadTimeout)?,
+                None => response.await,
+            };
             let response = response.map_err(|error| refuse(explain(&error, &origin)))?;
             let response = response
                 .map(|body| bounded(body.map_err(Error::from).boxed_unsync(), Error::HttpResponseBodySize, open));

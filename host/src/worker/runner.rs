@@ -179,6 +179,12 @@ impl Runner {
                 }
             }
             tokio::task::yield_now().await;
+            // The new guests' requests have now been sent. A server that waits for this core should answer them before
+            // more start, or hundreds of instances pile up and leave the cache, which makes each a third dearer.
+            if started > 0 && !running.is_empty() && self.waiting.load(Relaxed) > 0 {
+                std::thread::yield_now();
+                tokio::task::yield_now().await;
+            }
         }
     }
 
