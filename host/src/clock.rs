@@ -12,11 +12,13 @@ pub struct Clock {
     origin: Instant,
     /// Redis's time at `origin`, in microseconds.
     origin_us: AtomicI64,
+    /// How far beyond that estimate Redis's clock is when the quickest of recent requests reaches it.
+    lead_us: AtomicI64,
 }
 
 impl Clock {
     pub fn new(now_ms: u64) -> Self {
-        Self { origin: Instant::now(), origin_us: AtomicI64::new(now_ms as i64 * 1000) }
+        Self { origin: Instant::now(), origin_us: AtomicI64::new(now_ms as i64 * 1000), lead_us: AtomicI64::new(0) }
     }
 
     /// Redis read `redis_us` at some moment between the two. The estimate moves only as far as that proves it wrong,
@@ -25,15 +27,23 @@ impl Clock {
         let origin_if_read_at = |moment: Instant| redis_us as i64 - (moment - self.origin).as_micros() as i64;
         let (earliest, latest) = (origin_if_read_at(answered), origin_if_read_at(asked));
         let estimate = self.origin_us.load(Relaxed);
-        self.origin_us.store(if (earliest..=latest).contains(&estimate) { estimate } else { earliest }, Relaxed);
+        let estimate = if (earliest..=latest).contains(&estimate) { estimate } else { earliest };
+        self.origin_us.store(estimate, Relaxed);
+        let lead = self.lead_us.load(Relaxed);
+        self.lead_us.store((latest - estimate).min(lead + lead / 16 + 5), Relaxed);
     }
 
     pub fn us_at(&self, moment: Instant) -> u64 {
         (self.origin_us.load(Relaxed) + (moment - self.origin).as_micros() as i64) as u64
     }
 
+    fn arrival_us(&self, sent: Instant) -> u64 {
+        self.us_at(sent) + self.lead_us.load(Relaxed) as u64
+    }
+
+    /// The time that Redis will see, at the least, if it is asked now.
     pub fn now_ms(&self) -> u64 {
-        self.us_at(Instant::now()) / 1000
+        self.arrival_us(Instant::now()) / 1000
     }
 
     /// May return early for a distant time, since the estimate may change meanwhile: call it in a loop.
@@ -41,7 +51,7 @@ impl Clock {
         // Tokio's timer rounds up to a millisecond, and its wait for events does so again.
         const COARSE_MARGIN: Duration = Duration::from_micros(2500);
         let now = Instant::now();
-        let left = Duration::from_micros(ms.saturating_mul(1000).saturating_sub(self.us_at(now)));
+        let left = Duration::from_micros(ms.saturating_mul(1000).saturating_sub(self.arrival_us(now)));
         if left > COARSE_MARGIN + Duration::from_millis(1) {
             tokio::time::sleep((left - COARSE_MARGIN).min(Duration::from_secs(1))).await;
         } else if !left.is_zero() {
@@ -107,6 +117,9 @@ impl Alarms {
     }
 
     fn ring(&self) {
+        // Linux would otherwise allow itself 50 µs more.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::thread::set_current_timer_slack(Some(std::num::NonZeroU64::MIN));
         let mut set = self.set.lock().unwrap();
         loop {
             set = match set.first_key_value().map(|(when, _)| when.checked_duration_since(Instant::now())) {
@@ -120,5 +133,23 @@ impl Alarms {
                 }
             };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_sent_so_as_to_arrive_on_time_and_one_slow_trip_does_not_make_it_early() {
+        let clock = Clock::new(1000);
+        let at = |us| clock.origin + Duration::from_micros(us);
+        let trip = |sent, there, back| clock.observe(1_000_000 + sent + there, at(sent), at(sent + there + back));
+        (0..100).for_each(|n| trip(n * 10_000, 500, 500));
+        assert_eq!(clock.arrival_us(at(2_000_000)), 3_000_500);
+        trip(1_000_000, 80_000, 500);
+        assert!(clock.arrival_us(at(2_000_000)) < 3_000_600);
+        trip(1_100_000, 100, 100);
+        assert_eq!(clock.arrival_us(at(2_000_000)), 3_000_100);
     }
 }

@@ -1,5 +1,6 @@
 //! The engine and its pool of instances.
 
+use wasmtime::component::Component;
 use wasmtime::{Cache, Config, Enabled, Engine, InstanceAllocationStrategy, PoolingAllocationConfig};
 
 /// What one component may hold. Python's have the most: a few dozen core instances, and a table of some 20,000.
@@ -13,17 +14,47 @@ const KEEP_RESIDENT: usize = 2 << 20;
 /// Bounds what idle slots keep resident.
 const WARM_SLOTS: u32 = 64;
 
-pub fn new(instances: usize, cache: Option<Cache>) -> anyhow::Result<Engine> {
-    let mut config = Config::new();
-    config.epoch_interruption(true).cache(cache).async_stack_size(1 << 20);
+/// The engine that runs every guest, and the settings that code for it must be compiled with.
+pub struct Engines {
+    pub running: Engine,
+    compiling: Config,
+}
 
-    let pool = InstanceAllocationStrategy::Pooling(pool(instances.try_into()?));
-    Engine::new(config.clone().allocation_strategy(pool)).or_else(|error| {
-        // Each pooled memory reserves 4 GiB of address space, which small ARM hosts and `ulimit -v` refuse.
-        tracing::warn!("cannot reserve the instance pool ({}), so tasks will start more slowly", error.root_cause());
-        config.memory_reservation(0).memory_reservation_for_growth(2 << 20).memory_guard_size(64 << 10);
-        Ok(Engine::new(&config)?)
-    })
+impl Engines {
+    pub fn new(instances: usize, cache: Option<Cache>) -> anyhow::Result<Self> {
+        let mut config = Config::new();
+        config.epoch_interruption(true).async_stack_size(1 << 20);
+        // These serve only backtraces and debuggers, and are a large part of compiled code.
+        config.generate_address_map(false).native_unwind_info(false);
+
+        let pool = InstanceAllocationStrategy::Pooling(pool(instances.try_into()?));
+        let running = Engine::new(config.clone().allocation_strategy(pool)).or_else(|error| {
+            // Each pooled memory reserves 4 GiB of address space, which small ARM hosts and `ulimit -v` refuse.
+            tracing::warn!(
+                "cannot reserve the instance pool ({}), so tasks will start more slowly",
+                error.root_cause()
+            );
+            config.memory_reservation(0).memory_reservation_for_growth(2 << 20).memory_guard_size(64 << 10);
+            Engine::new(&config)
+        })?;
+        config.cache(cache);
+        Ok(Self { running, compiling: config })
+    }
+
+    /// Each compilation has its own threads, so that a small plugin never waits behind a large one, and its own
+    /// engine, since an engine keeps its compiler's buffers.
+    pub fn compile(&self, bytes: &[u8]) -> wasmtime::Result<Component> {
+        let threads = rayon::ThreadPoolBuilder::new().start_handler(|_| give_way_to_tasks()).build()?;
+        let code = threads.install(|| Component::from_binary(&Engine::new(&self.compiling)?, bytes)?.serialize())?;
+        // SAFETY: wasmtime has just made these bytes.
+        unsafe { Component::deserialize(&self.running, code) }
+    }
+}
+
+/// Linux keeps a priority for each thread; elsewhere this would slow the whole process.
+fn give_way_to_tasks() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19);
 }
 
 fn pool(instances: u32) -> PoolingAllocationConfig {

@@ -51,6 +51,7 @@ pub struct Policy {
 }
 
 pub struct Sandbox {
+    engines: engine::Engines,
     linker: Linker<guest::Guest>,
     ticker: Arc<ticker::Ticker>,
     sends_http: bool,
@@ -61,13 +62,14 @@ pub struct Sandbox {
 impl Sandbox {
     /// For at most `slots` attempts at once. Compiled code is kept under `cache_dir`, if that can be made private.
     pub fn new(slots: usize, cache_dir: Option<&Path>) -> anyhow::Result<Self> {
-        let engine = engine::new(slots + run::MOST_IDLE_INSTANCES, cache_dir.and_then(cache::open))?;
-        let mut linker = Linker::new(&engine);
+        let engines = engine::Engines::new(slots + run::MOST_IDLE_INSTANCES, cache_dir.and_then(cache::open))?;
+        let mut linker = Linker::new(&engines.running);
         // All of WASI links, since toolchains import it whether or not it is used. The context grants nothing.
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
         wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
         bindings::Executor::add_to_linker::<_, wasmtime::component::HasSelf<_>>(&mut linker, |guest| guest)?;
-        Ok(Self { linker, ticker: ticker::Ticker::start(&engine)?, sends_http: true, keeps_output: false })
+        let ticker = ticker::Ticker::start(&engines.running)?;
+        Ok(Self { engines, linker, ticker, sends_http: true, keeps_output: false })
     }
 
     /// For a person who is trying a plugin out.

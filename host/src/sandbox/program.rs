@@ -2,7 +2,6 @@
 
 use anyhow::{Context, anyhow, bail, ensure};
 use sha2::{Digest, Sha256};
-use wasmtime::component::Component;
 
 use super::Sandbox;
 use super::bindings::ExecutorPre;
@@ -40,10 +39,9 @@ impl Sandbox {
             Some(_) => {}
         }
         let engine = self.linker.engine();
-        // Each compilation has its own threads, so that a small plugin never waits behind a large one.
-        let threads = rayon::ThreadPoolBuilder::new().start_handler(|_| give_way_to_tasks()).build()?;
-        let component = threads
-            .install(|| Component::from_binary(engine, bytes))
+        let component = self
+            .engines
+            .compile(bytes)
             .map_err(|error| anyhow!("{error:#}"))
             .context("it is truncated, damaged or too large for the sandbox")?;
 
@@ -69,10 +67,4 @@ impl Sandbox {
             imports: shape.imports(engine).map(|(name, _)| name.to_owned()).collect(),
         })
     }
-}
-
-/// Linux keeps a priority for each thread; elsewhere this would slow the whole process.
-fn give_way_to_tasks() {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19);
 }

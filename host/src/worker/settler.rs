@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::lease::Lease;
 use super::{Call, Worker, policy};
 use crate::queue::settle::{Ending, Refusal, Settlement};
-use crate::queue::{self, BATCH_TASKS, batch_length, persist};
+use crate::queue::{self, BATCH_TASKS, Queue, batch_length, persist};
 use crate::task::attempt::End;
 use crate::task::text::printable;
 use crate::task::{Key, State};
@@ -36,6 +36,8 @@ impl Ended {
 impl Worker {
     pub async fn settle_forever(&self) -> queue::Result<()> {
         let mut receiver = self.ended_receiver.lock().await;
+        // On the claims' connection the two would be answered together, and Redis would idle for each round trip.
+        let connection = self.queue.on_own_connection(None);
         let mut line = VecDeque::new();
         loop {
             if line.is_empty() {
@@ -56,15 +58,15 @@ impl Worker {
 
             let length = batch_length(line.iter().map(|ended| ended.ending.weight()));
             let batch = line.drain(..length).collect();
-            line.extend(self.settle(batch).await?);
+            line.extend(self.settle(&connection, batch).await?);
         }
     }
 
     /// Returns the tasks that must be settled again, with another ending.
-    async fn settle(&self, batch: Vec<Ended>) -> queue::Result<Vec<Ended>> {
+    async fn settle(&self, connection: &Queue, batch: Vec<Ended>) -> queue::Result<Vec<Ended>> {
         let request_id = Key::random();
         let settlements = by_claim(&batch);
-        let send = || self.queue.settle(request_id, &settlements, self.settings.keep);
+        let send = || connection.settle(request_id, &settlements, self.settings.keep);
         let rejections = self.timed(Call::Settle, persist("record outcomes", send)).await?;
         let rejections: HashMap<_, _> =
             rejections.iter().map(|rejection| ((&*rejection.token, &*rejection.id), rejection)).collect();

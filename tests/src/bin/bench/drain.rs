@@ -119,8 +119,17 @@ fn print_commands(world: &World, count: usize) {
 }
 
 fn longest_script_ms(world: &World) -> f64 {
-    let entries: Vec<Vec<redis::Value>> = world.redis().call(("SLOWLOG", "GET", 10_000));
-    entries.iter().map(|entry| redis::from_redis_value_ref::<f64>(&entry[2]).unwrap() / 1000.0).fold(0.0, f64::max)
+    type Entry = (u64, u64, f64, Vec<Vec<u8>>, String, String);
+    let mut entries: Vec<Entry> = world.redis().call(("SLOWLOG", "GET", 10_000));
+    // Emptying a long log is slow too.
+    entries.retain(|(_, _, _, words, ..)| words[0] != b"SLOWLOG");
+    entries.sort_by(|a, b| b.2.total_cmp(&a.2));
+    if std::env::var_os("COMMANDS").is_some() {
+        for (_, _, micros, words, ..) in entries.iter().take(8) {
+            println!("    {:.1} ms: {}", micros / 1000.0, words[..words.len().min(2)].join(&b' ').escape_ascii());
+        }
+    }
+    entries.first().map_or(0.0, |entry| entry.2 / 1000.0)
 }
 
 /// What an open dashboard asks for each second, and a scrape as often.
