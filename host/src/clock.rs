@@ -14,11 +14,17 @@ pub struct Clock {
     origin_us: AtomicI64,
     /// How far beyond that estimate Redis's clock is when the quickest of recent requests reaches it.
     lead_us: AtomicI64,
+    quickest_trip_us: AtomicU64,
 }
 
 impl Clock {
     pub fn new(now_ms: u64) -> Self {
-        Self { origin: Instant::now(), origin_us: AtomicI64::new(now_ms as i64 * 1000), lead_us: AtomicI64::new(0) }
+        Self {
+            origin: Instant::now(),
+            origin_us: AtomicI64::new(now_ms as i64 * 1000),
+            lead_us: AtomicI64::new(0),
+            quickest_trip_us: AtomicU64::new(u64::MAX),
+        }
     }
 
     /// Redis read `redis_us` at some moment between the two. The estimate moves only as far as that proves it wrong,
@@ -31,6 +37,11 @@ impl Clock {
         self.origin_us.store(estimate, Relaxed);
         let lead = self.lead_us.load(Relaxed);
         self.lead_us.store((latest - estimate).min(lead + lead / 16 + 5), Relaxed);
+        self.quickest_trip_us.fetch_min((answered - asked).as_micros() as u64, Relaxed);
+    }
+
+    pub fn quickest_round_trip(&self) -> Duration {
+        Duration::from_micros(self.quickest_trip_us.load(Relaxed))
     }
 
     pub fn us_at(&self, moment: Instant) -> u64 {

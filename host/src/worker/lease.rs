@@ -19,6 +19,7 @@ pub struct Lease {
     pub plugin: Arc<Plugin>,
     pub tasks: Vec<Held>,
     pub unsettled: AtomicUsize,
+    settler: usize,
 }
 
 pub struct Held {
@@ -35,13 +36,19 @@ impl Lease {
     ) -> Arc<Self> {
         let tasks: Vec<Held> = ids.map(|id| Held { id, stop: Stop::new(plugin.limits.at_most_once).into() }).collect();
         worker.held.fetch_add(tasks.len(), Relaxed);
-        let lease = Arc::new(Self { worker: worker.clone(), token, plugin, unsettled: tasks.len().into(), tasks });
+        let settler = worker.leases_held.fetch_add(1, Relaxed) % worker.calls_at_once();
+        let lease =
+            Arc::new(Self { worker: worker.clone(), token, plugin, unsettled: tasks.len().into(), tasks, settler });
         worker.leases.lock().unwrap().insert(lease.token.clone(), lease.clone());
         lease
     }
 
     pub fn stop_all(&self, reason: Interruption) {
         self.tasks.iter().for_each(|task| task.stop.request(reason));
+    }
+
+    pub fn end(&self, ended: Ended) {
+        _ = self.worker.settlers[self.settler].ended.send(ended);
     }
 
     /// Settles a task whose guest never started.
@@ -52,14 +59,7 @@ impl Lease {
             refund: true,
             ..policy::decide(end, history, &self.plugin.retries, 0.0)
         };
-        _ = self.worker.ended.send(Ended {
-            lease: self.clone(),
-            index,
-            history,
-            ending,
-            pass: None,
-            more_coming: false,
-        });
+        self.end(Ended { lease: self.clone(), index, history, ending, pass: None, more_coming: false });
     }
 }
 

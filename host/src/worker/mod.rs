@@ -17,18 +17,25 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Notify, watch};
 
 use crate::clock::Clock;
+use crate::queue::Queue;
 use crate::queue::markers::{self as stored_markers, Markers};
 use crate::queue::upkeep::Keep;
-use crate::queue::{self, Queue};
 use crate::registry::Plugins;
 use crate::sandbox::StateReader;
 use crate::task::attempt::Interruption;
 use agenda::Agenda;
 use lease::Lease;
 use runner::Runners;
+use settler::Settler;
+
+/// Of claims, and of settlements.
+const MOST_CALLS_AT_ONCE: usize = 2;
+/// From this round trip on, Redis would idle for much of a drain if each call waited for the one before. When it is
+/// nearer, a second call only makes other executors' claims wait.
+const FAR: Duration = Duration::from_micros(400);
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -54,10 +61,11 @@ pub struct Worker {
     /// Tasks that have been claimed and not yet settled.
     held: AtomicUsize,
     nothing_held: Notify,
-    ended: mpsc::UnboundedSender<settler::Ended>,
-    ended_receiver: tokio::sync::Mutex<mpsc::UnboundedReceiver<settler::Ended>>,
-    /// When the claim and the settlement that Redis has not yet answered were sent.
-    unanswered: Mutex<[Option<Instant>; 2]>,
+    settlers: [Settler; MOST_CALLS_AT_ONCE],
+    /// Counts the leases, which take turns among the settlers.
+    leases_held: AtomicUsize,
+    /// When the claims and settlements that Redis has not yet answered were sent.
+    unanswered: Mutex<Vec<Instant>>,
 }
 
 impl Worker {
@@ -70,10 +78,10 @@ impl Worker {
     ) -> Arc<Self> {
         // Guests' reads must not queue ahead of renewals.
         let state = state_reader(queue.on_own_connection(None));
-        let (ended, ended_receiver) = mpsc::unbounded_channel();
         Arc::new(Self {
             name: queue.name().into(),
             markers: Markers::new(&queue, settings.markers),
+            settlers: std::array::from_fn(|_| Settler::new(&queue)),
             queue,
             clock: Clock::new(now_ms),
             agenda: Agenda::default(),
@@ -84,8 +92,7 @@ impl Worker {
             leases: Mutex::default(),
             held: AtomicUsize::new(0),
             nothing_held: Notify::new(),
-            ended,
-            ended_receiver: ended_receiver.into(),
+            leases_held: AtomicUsize::new(0),
             unanswered: Mutex::default(),
         })
     }
@@ -112,14 +119,19 @@ impl Worker {
 
     /// How long a claim or a settlement has gone without an answer.
     pub fn stalled_for(&self) -> Duration {
-        self.unanswered.lock().unwrap().iter().flatten().map(Instant::elapsed).max().unwrap_or_default()
+        self.unanswered.lock().unwrap().iter().map(Instant::elapsed).max().unwrap_or_default()
     }
 
-    async fn timed<T>(&self, which: Call, call: impl Future<Output = queue::Result<T>>) -> queue::Result<T> {
-        self.unanswered.lock().unwrap()[which as usize] = Some(Instant::now());
+    async fn timed<T>(&self, call: impl Future<Output = T>) -> T {
+        let sent = Instant::now();
+        self.unanswered.lock().unwrap().push(sent);
         let answer = call.await;
-        self.unanswered.lock().unwrap()[which as usize] = None;
+        self.unanswered.lock().unwrap().extract_if(.., |other| *other == sent).next();
         answer
+    }
+
+    fn calls_at_once(&self) -> usize {
+        if self.clock.quickest_round_trip() < FAR { 1 } else { MOST_CALLS_AT_ONCE }
     }
 }
 
@@ -128,10 +140,4 @@ pub fn state_reader(queue: Queue) -> StateReader {
         let queue = queue.clone();
         Box::pin(async move { queue.read_state(&executor, &key).await.map_err(|error| error.to_string()) })
     })
-}
-
-#[derive(Clone, Copy)]
-enum Call {
-    Claim,
-    Settle,
 }

@@ -237,6 +237,6 @@ impl Runner {
         let logs = if ending.error.is_some() { report.logs } else { Vec::new() };
         let ending = Ending { commit, logs, group, ..ending };
         let more_coming = self.waiting.load(Relaxed) >= 2;
-        _ = worker.ended.send(Ended { lease: lease.clone(), index, history, ending, pass, more_coming });
+        lease.end(Ended { lease: lease.clone(), index, history, ending, pass, more_coming });
     }
 }

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
+use tokio::sync::{Mutex, mpsc};
+
 use super::lease::Lease;
-use super::{Call, Worker, policy};
+use super::{Worker, policy};
 use crate::queue::settle::{Ending, Refusal, Settlement};
 use crate::queue::{self, BATCH_TASKS, Queue, batch_length, persist};
 use crate::task::attempt::End;
@@ -33,11 +36,28 @@ impl Ended {
     }
 }
 
+/// Has one call out at a time. All of a lease's tasks go through one, which can therefore tell which are its last.
+pub(super) struct Settler {
+    /// On the claims' connection the two would be answered together, and Redis would idle for each round trip.
+    connection: Queue,
+    pub ended: mpsc::UnboundedSender<Ended>,
+    receiver: Mutex<mpsc::UnboundedReceiver<Ended>>,
+}
+
+impl Settler {
+    pub fn new(queue: &Queue) -> Self {
+        let (ended, receiver) = mpsc::unbounded_channel();
+        Self { connection: queue.on_own_connection(None), ended, receiver: receiver.into() }
+    }
+}
+
 impl Worker {
     pub async fn settle_forever(&self) -> queue::Result<()> {
-        let mut receiver = self.ended_receiver.lock().await;
-        // On the claims' connection the two would be answered together, and Redis would idle for each round trip.
-        let connection = self.queue.on_own_connection(None);
+        try_join_all(self.settlers.iter().map(|settler| self.run_settler(settler))).await.map(drop)
+    }
+
+    async fn run_settler(&self, Settler { connection, receiver, .. }: &Settler) -> queue::Result<()> {
+        let mut receiver = receiver.lock().await;
         let mut line = VecDeque::new();
         loop {
             if line.is_empty() {
@@ -58,7 +78,7 @@ impl Worker {
 
             let length = batch_length(line.iter().map(|ended| ended.ending.weight()));
             let batch = line.drain(..length).collect();
-            line.extend(self.settle(&connection, batch).await?);
+            line.extend(self.settle(connection, batch).await?);
         }
     }
 
@@ -67,7 +87,7 @@ impl Worker {
         let request_id = Key::random();
         let settlements = by_claim(&batch);
         let send = || connection.settle(request_id, &settlements, self.settings.keep);
-        let rejections = self.timed(Call::Settle, persist("record outcomes", send)).await?;
+        let rejections = self.timed(persist("record outcomes", send)).await?;
         let rejections: HashMap<_, _> =
             rejections.iter().map(|rejection| ((&*rejection.token, &*rejection.id), rejection)).collect();
 

@@ -1,9 +1,9 @@
-//! Stand-ins for the parts of the C library that a panic's message would link.
+//! Stand-ins for the C library's `write` and `writev`, which every plugin links for a panic's message.
 //!
-//! Those can write to files, sockets and terminals, so they import some thirty WASI functions, and each import is
-//! linked anew for every task. A plugin has only its two output streams, and no variables.
+//! Those can write to files, sockets and terminals, so they import some twenty WASI functions, and each import is
+//! linked anew for every task. A plugin can write only to its two output streams.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::io::IoSlice;
 
 use wasip2::cli::{stderr::get_stderr, stdout::get_stdout};
@@ -28,9 +28,4 @@ unsafe extern "C" fn writev(descriptor: c_int, parts: *const IoSlice<'_>, count:
     // SAFETY: the caller passes that many `iovec`s, whose layout an `IoSlice` has.
     let mut parts = (0..count as usize).map(|index| unsafe { &*parts.add(index) });
     parts.find(|part| !part.is_empty()).map_or(0, |part| write_some(descriptor, part))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn getenv(_name: *const c_char) -> *mut c_char {
-    std::ptr::null_mut()
 }
