@@ -52,7 +52,7 @@ impl Clock {
         self.us_at(sent) + self.lead_us.load(Relaxed) as u64
     }
 
-    /// The time that Redis will see, at the least, if it is asked now.
+    /// The time that Redis will see if it is asked now. A quick request may find it a little earlier.
     pub fn now_ms(&self) -> u64 {
         self.arrival_us(Instant::now()) / 1000
     }
@@ -90,15 +90,15 @@ impl Cue {
         }
     }
 
-    /// Waits for that time, and clears it.
-    pub async fn wait(&self, clock: &Clock) {
+    /// Waits for that time, and clears and returns it.
+    pub async fn wait(&self, clock: &Clock) -> u64 {
         while self.at_ms.load(Relaxed) > clock.now_ms() {
             tokio::select! {
                 () = clock.approach(self.at_ms.load(Relaxed)) => {}
                 () = self.moved.notified() => {}
             }
         }
-        self.at_ms.store(u64::MAX, Relaxed);
+        self.at_ms.swap(u64::MAX, Relaxed)
     }
 }
 

@@ -38,8 +38,12 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
         let before = &text[..error.span().map_or(0, |span| span.start)];
         let line = before.rsplit('\n').next().unwrap_or_default();
         let key = line.split_once('=').map_or(String::new(), |(key, _)| format!("{}: ", key.trim()));
+        let whole_line = text[before.len() - line.len()..].lines().next().unwrap_or_default();
+        let odd_space = whole_line.chars().find(|c| c.is_whitespace() && !c.is_ascii());
+        let hint =
+            odd_space.map_or(String::new(), |c| format!(" (U+{:04X} on this line is not a plain space)", c as u32));
         anyhow!(
-            "{}:{}: {key}{}",
+            "{}:{}: {key}{}{hint}",
             path.display(),
             before.matches('\n').count() + 1,
             error.message().trim().replace("a nonzero u32", WHOLE).replace("a nonzero u16", WHOLE)

@@ -1,7 +1,6 @@
 //! `ondue doctor`: what is wrong with Redis, the queues and the plugins, and what to do about it.
 
 use std::collections::BTreeSet;
-use std::time::SystemTime;
 
 use serde::Serialize;
 
@@ -163,7 +162,7 @@ async fn check_server(queue: &Queue, findings: &mut Findings) -> crate::Result<(
         "a restart loses the tasks since the last snapshot, so set appendonly yes",
     );
 
-    let local_ms = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+    let local_ms = || crate::task::time::local_ms() as i64;
     let (before, redis_ms, after) = (local_ms(), queue.now_ms().await? as i64, local_ms());
     let offset = redis_ms - redis_ms.clamp(before, after.max(before));
     let clock = format!("Redis's clock is {offset:+} ms from this machine's");

@@ -10,8 +10,9 @@ pub(super) async fn run(served: Arc<Served>) -> queue::Result<()> {
     let (queue, clock) = (&served.worker.queue, &served.worker.clock);
     let mut reported = HashSet::new();
     loop {
-        served.cron.wait(clock).await;
+        let cued_ms = served.cron.wait(clock).await;
         let now_ms = persist("read Redis's clock", || queue.now_ms()).await?;
+        served.cron.set((now_ms < cued_ms).then_some(cued_ms));
         for (name, next_ms) in persist("read the crons", || queue.crons_due(now_ms)).await? {
             // One that this daemon cannot read, say for a zone that it lacks, must not stop the others.
             match queue.fire_cron(&name, next_ms, now_ms).await {

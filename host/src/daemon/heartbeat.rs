@@ -1,7 +1,7 @@
 //! The loop that tells a queue that this daemon lives, and what it has loaded.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -25,7 +25,7 @@ impl Identity {
             host,
             pid,
             version: env!("CARGO_PKG_VERSION").into(),
-            started_ms: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            started_ms: crate::task::time::local_ms(),
             plugins: Vec::new(),
         })
     }

@@ -45,6 +45,7 @@ pub struct Taken {
     claimed: Vec<usize>,
     /// A call whose reply was lost may have claimed some. A claim with the same wants gets them.
     pub must_claim: bool,
+    now_ms: u64,
 }
 
 impl DueMember {
@@ -73,6 +74,11 @@ impl Decoded {
 }
 
 impl Taken {
+    /// When the first of the members falls due that the call came too early for.
+    pub fn next_ms(&self, members: &[Decoded]) -> Option<u64> {
+        members.iter().map(|member| member.due.due_ms).find(|due_ms| *due_ms > self.now_ms)
+    }
+
     /// Whether the member at this index in the call was claimed at once.
     pub fn has_claimed(&self, index: usize) -> bool {
         self.claimed.binary_search(&(index + 1)).is_ok()

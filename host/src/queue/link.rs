@@ -1,7 +1,7 @@
 //! One connection to the server that holds a slot, found and made again whenever it fails.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use redis::aio::MultiplexedConnection;
@@ -23,6 +23,9 @@ pub(super) struct Link {
     server: Mutex<String>,
     connections: AtomicU64,
     down: AtomicBool,
+    /// Counts the connections that this link and those made from it have given up. Each time, they all find their
+    /// server again: one that is idle through a failover would go on with the old primary, which may still answer.
+    failures: Arc<AtomicU64>,
 }
 
 #[derive(Clone)]
@@ -31,6 +34,7 @@ pub(super) struct Open {
     pub info: ConnectionInfo,
     /// Counts this link's connections, so that a late failure does not close a newer one.
     pub number: u64,
+    failures_before: u64,
 }
 
 impl Link {
@@ -44,6 +48,7 @@ impl Link {
             connecting: tokio::sync::Mutex::default(),
             connections: AtomicU64::default(),
             down: AtomicBool::default(),
+            failures: Arc::default(),
         }
     }
 
@@ -52,7 +57,7 @@ impl Link {
     }
 
     pub fn for_slot(&self, slot: u16) -> Self {
-        Self::new(self.address.clone(), slot, self.timeout)
+        Self { failures: self.failures.clone(), ..Self::new(self.address.clone(), slot, self.timeout) }
     }
 
     pub fn server(&self) -> String {
@@ -69,7 +74,7 @@ impl Link {
     }
 
     pub fn current(&self) -> Option<Open> {
-        self.open.lock().unwrap().clone()
+        self.open.lock().unwrap().clone().filter(|open| open.failures_before == self.failures.load(Ordering::Relaxed))
     }
 
     async fn connect(&self) -> RedisResult<Open> {
@@ -82,9 +87,11 @@ impl Link {
             if let Some(open) = self.current() {
                 return Ok(open);
             }
+            let failures_before = self.failures.load(Ordering::Relaxed);
             let (connection, info) = self.address.connect(self.slot, &self.config()).await?;
             *self.server.lock().unwrap() = info.addr().to_string();
-            let open = Open { connection, info, number: self.connections.fetch_add(1, Ordering::Relaxed) };
+            let number = self.connections.fetch_add(1, Ordering::Relaxed);
+            let open = Open { connection, info, number, failures_before };
             *self.open.lock().unwrap() = Some(open.clone());
             Ok(open)
         };
@@ -130,8 +137,10 @@ impl Link {
     {
         let Open { connection, number, .. } = self.connect().await?;
         let answer = send(connection).await.map_err(first_error);
-        if answer.as_ref().is_err_and(needs_new_connection) {
-            self.open.lock().unwrap().take_if(|open| open.number == number);
+        if answer.as_ref().is_err_and(needs_new_connection)
+            && self.open.lock().unwrap().take_if(|open| open.number == number).is_some()
+        {
+            self.failures.fetch_add(1, Ordering::Relaxed);
         }
         answer
     }

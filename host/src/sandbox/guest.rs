@@ -148,4 +148,8 @@ impl config::Host for Guest {
     fn secret(&mut self, name: String) -> Option<String> {
         self.policy.secrets.get(&name).map(str::to_owned)
     }
+
+    fn has_secret(&mut self, name: String) -> bool {
+        self.policy.secrets.has(&name)
+    }
 }

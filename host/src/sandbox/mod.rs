@@ -24,7 +24,7 @@ use wasmtime::component::Linker;
 
 pub use effects::StateReader;
 pub use program::{MAX_COMPONENT_BYTES, Program};
-pub use run::{Context, IdleInstances, Report};
+pub use run::{Context, IdleInstances, REASON_BYTES, Report};
 
 mod bindings {
     wasmtime::component::bindgen!({

@@ -24,7 +24,8 @@ use crate::task::time::{LONGEST, millis};
 /// What one call across the boundary may copy out of a guest: enough to tell a result that is too large from
 /// one that is absurd.
 const HOST_CALL_BYTES: usize = 8 << 20;
-const REASON_BYTES: usize = 2048;
+/// What is kept of the reason why an attempt failed.
+pub const REASON_BYTES: usize = 2048;
 /// Instances that wait to be reused, in the whole process. The pool has this many beside the slots.
 pub const MOST_IDLE_INSTANCES: usize = 256;
 static IDLE_INSTANCES: AtomicUsize = AtomicUsize::new(0);

@@ -10,6 +10,8 @@ const SHORTEST_PART: usize = 8;
 
 #[derive(Default)]
 pub struct Secrets {
+    /// As the manifest has them. A directory has no value of its own, and may have no files.
+    names: Vec<String>,
     values: BTreeMap<String, String>,
     finder: Option<AhoCorasick>,
 }
@@ -26,7 +28,15 @@ impl Secrets {
         });
         let forms: std::collections::BTreeSet<String> = forms.filter(|form| !form.is_empty()).collect();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&forms)?;
-        Ok(Self { values, finder: Some(finder).filter(|_| !forms.is_empty()) })
+        Ok(Self { names: Vec::new(), values, finder: Some(finder).filter(|_| !forms.is_empty()) })
+    }
+
+    pub fn named(self, names: Vec<String>) -> Self {
+        Self { names, ..self }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.values.contains_key(name) || self.names.iter().any(|known| known == name)
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::{LazyLock, Mutex};
-use std::time::SystemTime;
 
 /// Crockford's alphabet sorts as its values do.
 static BASE32: LazyLock<data_encoding::Encoding> = LazyLock::new(|| {
@@ -21,7 +20,7 @@ impl Key {
     /// 48 bits of time and 80 random ones. One process's keys always rise, which orders tasks that are due together.
     pub fn next() -> Self {
         static LAST: Mutex<u128> = Mutex::new(0);
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+        let now = u128::from(super::time::local_ms());
         let mut last = LAST.lock().unwrap();
         *last = if now > *last >> 80 { (now << 80) | (rand::random::<u128>() >> 48) } else { *last + 1 };
         Self(last.to_be_bytes())

@@ -21,6 +21,11 @@ pub fn millis(duration: Duration) -> u64 {
     duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
 }
 
+/// By this machine's clock, which never decides what is due.
+pub fn local_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
 pub fn check_duration(duration: Duration) -> Result<(), Invalid> {
     if duration > LONGEST {
         return Err(Invalid(format!("{} seconds is over the limit of 100 years", duration.as_secs())));

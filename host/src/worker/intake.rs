@@ -31,16 +31,29 @@ impl Worker {
             let largest = due.members.iter().map(|due| due.member.bytes.len()).max().unwrap_or(0);
             most = (due.members.len() * 4).clamp(FIRST_READ, BATCH_TASKS).min(BATCH_BYTES.div_ceil(largest + 1));
             if !due.members.is_empty() {
-                self.take(due.members.into_iter().map(DueMember::decoded).collect()).await?;
+                cue.set(self.take(due.members.into_iter().map(DueMember::decoded).collect(), stop).await?);
             }
         }
     }
 
-    async fn take(self: &Arc<Self>, members: Vec<Decoded>) -> queue::Result<()> {
-        let offers = self.offers_for_members(&members);
-        let wants: Vec<Want> = offers.iter().map(Offer::want).collect();
-        let send = || self.queue.take_members(&members, &wants, self.settings.lease);
-        let taken = persist("take due members", send).await?;
+    /// Returns when to read again, if it came too early for a member.
+    async fn take(self: &Arc<Self>, members: Vec<Decoded>, stop: &CancellationToken) -> queue::Result<Option<u64>> {
+        let (mut offers, lease) = (self.offers_for_members(&members), self.settings.lease);
+        let mut answer = None;
+        if !offers.is_empty() {
+            let wants: Vec<Want> = offers.iter().map(Offer::want).collect();
+            answer = self.timed(self.queue.take_members(&members, &wants, lease)).await.ok();
+            if answer.is_none() {
+                // A refusal may last, and room must not stay set aside meanwhile.
+                self.claim(std::mem::take(&mut offers)).await?;
+            }
+        }
+        if answer.is_none() {
+            let plain = persist("take due members", || self.queue.take_members(&members, &[], lease));
+            answer = stop.run_until_cancelled(plain).await.transpose()?;
+        }
+        let Some(taken) = answer else { return Ok(None) };
+        let next_ms = taken.next_ms(&members);
         if taken.count > 0 {
             self.warn_of_errors(&members);
         }
@@ -60,11 +73,12 @@ impl Worker {
         }
         if taken.must_claim {
             // What this call did claim is under the same tokens.
-            return self.claim(offers).await.map(drop);
+            self.claim(offers).await?;
+        } else {
+            offers.into_iter().zip(claimed).for_each(|(offer, tasks)| self.start(offer, tasks));
+            self.runners.room_made.notify_waiters();
         }
-        offers.into_iter().zip(claimed).for_each(|(offer, tasks)| self.start(offer, tasks));
-        self.runners.room_made.notify_waiters();
-        Ok(())
+        Ok(next_ms)
     }
 
     fn offers_for_members(&self, members: &[Decoded]) -> Vec<Offer> {

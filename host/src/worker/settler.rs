@@ -12,6 +12,7 @@ use super::lease::Lease;
 use super::{Worker, policy};
 use crate::queue::settle::{Ending, Refusal, Settlement};
 use crate::queue::{self, BATCH_TASKS, Queue, batch_length, persist};
+use crate::sandbox::REASON_BYTES;
 use crate::task::attempt::End;
 use crate::task::text::printable;
 use crate::task::{Key, State};
@@ -110,7 +111,7 @@ impl Worker {
                     );
                 }
                 Some(rejection) => {
-                    let reason = plugin.policy.secrets.redact(rejection.reason.as_bytes(), 2048);
+                    let reason = plugin.policy.secrets.redact(rejection.reason.as_bytes(), REASON_BYTES);
                     let end =
                         if rejection.kind == Refusal::Conflict { End::Conflict(reason) } else { End::Trapped(reason) };
                     ended.ending = policy::decide(end, ended.history, &plugin.retries, rand::random());

@@ -28,6 +28,7 @@ export const config = {
     return value;
   },
   secret: (name) => current().config.secret(text(name, "a name")),
+  hasSecret: (name) => current().config.hasSecret(text(name, "a name")),
 };
 
 /** @type {typeof import("../types/index.js").state} */

@@ -102,6 +102,7 @@ function hostOf(daemon, { state, scheduled, cancelled, published }) {
     config: {
       get: (name) => new Map(Object.entries(daemon.config)).get(name),
       secret: (name) => new Map(Object.entries(daemon.secrets)).get(name),
+      hasSecret: (name) => Object.keys(daemon.secrets).some((known) => `${known}/`.startsWith(`${name}/`)),
     },
     state: {
       get: (key) => state.get(key),

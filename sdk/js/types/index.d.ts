@@ -56,6 +56,8 @@ export const config: {
   require(name: string): string;
   /** A file in a directory of secrets is named `<secret>/<file>`. */
   secret(name: string): string | undefined;
+  /** Whether the manifest has this secret, be it one value or a directory. */
+  hasSecret(name: string): boolean;
 };
 
 /** The executor's own key-value store. An attempt sees its own writes; others see them once it is done. */

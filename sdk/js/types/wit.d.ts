@@ -20,6 +20,7 @@ declare module "ondue:executor/log@1.0.0" {
 declare module "ondue:executor/config@1.0.0" {
   export function get(name: string): string | undefined;
   export function secret(name: string): string | undefined;
+  export function hasSecret(name: string): boolean;
 }
 
 declare module "ondue:executor/state@1.0.0" {

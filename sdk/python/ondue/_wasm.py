@@ -45,6 +45,9 @@ class WasmHost:
     def secret(self, name: str) -> str | None:
         return config.secret(name)
 
+    def has_secret(self, name: str) -> bool:
+        return config.has_secret(name)
+
     def get(self, key: str) -> str | None:
         return _ask(state.get, key)
 

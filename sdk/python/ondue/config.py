@@ -21,3 +21,8 @@ def require(name: str) -> str:
 def secret(name: str) -> str | None:
     """A file in a directory of secrets is named `<secret>/<file>`."""
     return current().secret(text(name, "a name"))
+
+
+def has_secret(name: str) -> bool:
+    """Whether the manifest has this secret, be it one value or a directory."""
+    return current().has_secret(text(name, "a name"))

@@ -87,6 +87,9 @@ class _Attempt:
     def secret(self, name: str) -> str | None:
         return self.daemon.secrets.get(name)
 
+    def has_secret(self, name: str) -> bool:
+        return any(f"{known}/".startswith(f"{name}/") for known in self.daemon.secrets)
+
     def get(self, key: str) -> str | None:
         return self.state.get(key)
 

@@ -16,3 +16,8 @@ pub fn require(name: &str) -> Result<String, Refused> {
 pub fn secret(name: &str) -> Option<String> {
     host::config::secret(name)
 }
+
+/// Whether the manifest has this secret, be it one value or a directory.
+pub fn has_secret(name: &str) -> bool {
+    host::config::has_secret(name)
+}

@@ -56,6 +56,8 @@ async function take(task: Task, step: unknown[]): Promise<unknown> {
       return escapeRegExp("a.b") === "a\\.b";
     case "config":
       return config.get(text(1)) ?? null;
+    case "has_secret":
+      return config.hasSecret(text(1));
     case "secret_length": {
       const secret = config.secret(text(1));
       return secret === undefined ? null : new TextEncoder().encode(secret).length;

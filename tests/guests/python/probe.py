@@ -66,6 +66,8 @@ def take(task: Task[Any], step: list[Any]) -> Iterator[object]:
             yield humanize.intcomma(1234567) == "1,234,567"
         case "config":
             yield config.get(text(1))
+        case "has_secret":
+            yield config.has_secret(text(1))
         case "secret_length":
             secret = config.secret(text(1))
             yield None if secret is None else len(secret.encode())

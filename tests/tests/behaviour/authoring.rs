@@ -137,7 +137,18 @@ fn check_says_whether_a_plugin_would_load_and_what_it_imports_and_is_granted() {
         "reach https://*.example.com",
         "wasi:http/outgoing-handler"
     );
+    world.write("plugins/hook.toml", "timeout\u{a0}= \"1s\"");
+    assert_has!(world.ondue(&["check", "hook"]).exits(1).stderr, "hook.toml:1", "U+00A0");
     world.write("plugins/hook.toml", "[secrets]\nkey = { env = \"NOT_SET_ANYWHERE\" }");
     assert_has!(world.ondue(&["check", "hook"]).exits(1).stderr, "would not load", "the secret key is missing");
     assert_eq!(world.ondue(&["check", "hook", "--json"]).exits(1).json()["loads"], false);
+}
+
+#[test]
+fn a_rust_plugin_that_opens_nothing_imports_no_files_or_terminals() {
+    let world = World::default();
+    world.plugin("noop", "noop", "");
+    let report = world.ondue(&["check", "noop"]).exits(0).stdout;
+    assert_has!(report, "wasi:cli/stderr");
+    assert!(!report.contains("wasi:filesystem") && !report.contains("wasi:cli/terminal"), "{report}");
 }

@@ -48,6 +48,9 @@ fn webhook_serves_many_tenants_and_retries_only_what_may_pass() {
     world.run(to("/status/204"), State::Done);
     assert_eq!(mock.bodies(), [r#"{"a":1}"#]);
     assert_signed(&mock.requests()[0], b"acme's key");
+    let keyless = world.run(task("webhook", json!({ "url": mock.url("/"), "body": 1 })), State::Dead);
+    assert_has!(error(&keyless), "signing_key is a directory");
+    assert_eq!(mock.requests().len(), 1);
 
     for (status, attempts) in [(408, 2), (429, 2), (500, 2), (301, 1), (400, 1), (404, 1)] {
         assert_eq!(world.run(to(&format!("/status/{status}")), State::Dead).attempts, attempts, "{status}");

@@ -42,6 +42,16 @@ fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
     assert_eq!([take(), take()], [1, 0]);
 }
 
+#[test]
+fn an_intake_that_comes_too_early_takes_nothing_and_learns_when_to_come_back() {
+    let (world, due) = (World::default(), now_ms() + 3_600_000);
+    world.zadd(due, member("a"));
+    let read = block_on(world.queue.due_members(due, 9)).unwrap().members;
+    let members: Vec<_> = read.into_iter().map(DueMember::decoded).collect();
+    let taken = block_on(world.queue.take_members(&members, &[], HOUR)).unwrap();
+    assert_eq!((taken.count, taken.next_ms(&members)), (0, Some(due)));
+}
+
 /// The ids that one intake claims at once, when it has room for `most`.
 fn claimed_at_once(world: &World, most: usize) -> Vec<String> {
     let read = block_on(world.queue.due_members(now_ms(), 99)).unwrap().members;

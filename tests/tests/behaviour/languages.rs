@@ -15,6 +15,7 @@ fn conforms(component_name: &str) -> World {
 
     let values = json!([["value", 1_893_456_789_012_345_679_u64], ["value", { "a": [1.5, null, "🎉"] }], ["config", "name"], ["config", "x"], ["secret_length", "key"]]);
     assert_eq!(world.ask(values), json!([1_893_456_789_012_345_679_u64, { "a": [1.5, null, "🎉"] }, "héllo", null, 5]));
+    assert_eq!(world.ask(json!([["has_secret", "key"], ["has_secret", "name"]])), json!([true, false]));
 
     let message = json!({ "triggerExecutor": "probe", "taskId": "z", "group": "g", "param": [["before_attempt", 2, "retry", "busy"], ["info"]] });
     world.zadd(1_767_225_600, message.to_string());

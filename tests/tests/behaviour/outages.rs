@@ -125,6 +125,61 @@ fn a_daemon_leaves_connections_that_have_gone_silent() {
 }
 
 #[test]
+fn far_from_redis_calls_overlap_and_still_each_task_runs_once_in_its_groups_order() {
+    let (world, proxy, _) = behind_proxy();
+    let far = format!("redis://127.0.0.1:{}", ondue_tests::proxy::delaying(proxy.port, ms(2)));
+    let daemon = world.daemon(&["--redis", &far, "--lease", "10m"]);
+    let ids: Vec<String> = (0..10_000).map(|n| format!("{n:05}")).collect();
+    let is_grouped = |id: &&String| id.ends_with("00");
+    proxy.lose_reply_to("\"endings\"");
+    world.add_all(ids.iter().map(|id| {
+        let task = probe(json!([["publish", "ran", "$id"]])).id(id);
+        if is_grouped(&id) { task.group("g") } else { task }
+    }));
+    until("a reply to be lost", || proxy.replies_lost() == 1);
+    proxy.lose_reply_to("\"wants\"");
+    assert_eq!(world.drain().done, 10_000);
+
+    let mut ran = world.published("ran");
+    assert!(ran.iter().filter(is_grouped).is_sorted());
+    ran.sort();
+    assert_eq!(ran, ids);
+    let left: u64 = world.redis().call(("EXISTS", world.key("claims"), world.key("leases"), world.key("groups:probe")));
+    assert_eq!(left, 0);
+    assert!(!daemon.log().contains("lease was lost"));
+}
+
+#[test]
+fn an_intake_that_redis_refuses_keeps_no_slot_from_other_tasks() {
+    let world = World::standalone(&[]);
+    world.plugin("probe", "probe", "");
+    let allow = |rule| world.redis().run(("ACL", "SETUSER", "narrow", "on", ">secret", "~*", "+@all", rule));
+    allow("-zmscore");
+    let daemon = world.daemon(&["--redis", &world.url.replace("//", "//narrow:secret@"), "--slots", "1"]);
+    world.zadd(0, r#"{"triggerExecutor": "probe", "taskId": "z", "param": []}"#);
+    daemon.wait_for_log("cannot take due members");
+    world.run(probe(json!([])), State::Done);
+    allow("+zmscore");
+    world.wait_for("z", State::Done);
+}
+
+#[test]
+fn when_one_connection_fails_the_idle_ones_find_the_primary_again_too() {
+    let world = World::standalone(&[]);
+    let named = |name: &str| {
+        let clients: String = world.redis().call(("CLIENT", "LIST"));
+        let client = clients.lines().rfind(|client| client.contains(&format!(" cmd={name} "))).expect(name);
+        client.split([' ', '=']).nth(1).unwrap().to_owned()
+    };
+    let (busy, idle) = (world.queue.on_own_connection(None), world.queue.on_own_connection(None));
+    block_on(busy.now_ms()).and(block_on(idle.server_info())).unwrap();
+    let before = named("info");
+    world.redis().run(("CLIENT", "KILL", "ID", named("time")));
+    block_on(busy.now_ms()).and(block_on(idle.server_info())).unwrap();
+    until("the idle connection to be replaced", || named("info") != before);
+}
+
+#[test]
 fn tasks_still_start_with_every_wake_up_lost() {
     let world = World::standalone(&[]);
     world.plugin("probe", "probe", "");

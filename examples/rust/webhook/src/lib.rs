@@ -58,11 +58,7 @@ fn delivery(task: &Task<Box<RawValue>>) -> Result<Delivery> {
         };
         let url =
             url.parse().ok().filter(|url: &http::Uri| url.scheme().is_some()).ok_or("config url is not a whole URL")?;
-        return Ok(Delivery {
-            url,
-            secret: config::secret("signing_key"),
-            body: body.unwrap_or_else(|| task.param.get().into()),
-        });
+        return Ok(Delivery { url, secret: only_key()?, body: body.unwrap_or_else(|| task.param.get().into()) });
     }
     let Addressed { url, key, body } = serde_json::from_str(task.param.get()).map_err(|error| {
         Error::fail(format!("with no url under [config], the param must be {{url, key, body}}: {error}"))
@@ -72,13 +68,23 @@ fn delivery(task: &Task<Box<RawValue>>) -> Result<Delivery> {
             config::secret(&format!("signing_key/{key}"))
                 .ok_or(format!("the directory signing_key has no file {key:?}"))?,
         ),
-        None => config::secret("signing_key"),
+        None => only_key()?,
     };
     Ok(Delivery {
         url: url.parse().map_err(|error| Error::fail(format!("bad param at url: {error}")))?,
         secret,
         body: body.get().into(),
     })
+}
+
+/// For a task that names no key. Beside a directory of keys, that must not mean unsigned.
+fn only_key() -> Result<Option<String>> {
+    match config::secret("signing_key") {
+        None if config::has_secret("signing_key") => Err(Error::retry(
+            "signing_key is a directory, so the param must be {url, key, body}, with a key and no url under [config]",
+        )),
+        key => Ok(key),
+    }
 }
 
 /// A secret is base64, with or without the prefix `whsec_`, as the specification's libraries read it.
@@ -137,6 +143,11 @@ mod tests {
         let mut daemon = Daemon::default().reply(200, "");
         let outcome = daemon.run(webhook, r#"{"url": "https://example.com", "key": "acme", "body": 1}"#);
         assert_eq!(outcome, Err(Error::retry(r#"the directory signing_key has no file "acme""#)));
+        daemon = daemon.secret("signing_key/other", "a2V5");
+        assert!(matches!(
+            daemon.run(webhook, r#"{"url": "https://example.com", "body": 1}"#),
+            Err(Error::Retry { .. })
+        ));
         assert!(daemon.requests.is_empty());
     }
 }

@@ -1,7 +1,7 @@
 //! `ondue try`: one attempt in the daemon's own sandbox, with nothing committed.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
@@ -54,7 +54,7 @@ struct Trial {
 impl Try {
     pub async fn run(self) -> Outcome {
         let file = File::find()?;
-        let now_ms = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
+        let now_ms = crate::task::time::local_ms();
         let mut sandbox = super::sandbox(&self.directories, &file)?;
         sandbox.rehearse(self.task.is_none() || self.live);
 

@@ -5,7 +5,7 @@
 --          decoded) and complex (for one with an expiry or a blob). The members are in ARGV from `members` on, and
 --          their heads from `heads` on.
 -- reply:   {how many were moved, the indexes of those that were claimed, whether the wants must be sent as a claim
---          to learn what a call whose reply was lost has claimed}
+--          to learn what a call whose reply was lost has claimed, the time}
 
 local function by_index(entries)
   local indexed = {}
@@ -55,7 +55,7 @@ for i, record in ipairs(earlier_claims(request.wants)) do
 end
 -- No executor has the empty name, so in `paused` it stands for the intake.
 if is_paused('') then
-  return reply({ 0, {}, was_sent_before })
+  return reply({ 0, {}, was_sent_before, now })
 end
 
 local claimed, specs, statuses = {}, {}, {}
@@ -109,4 +109,4 @@ if moved[1] then
   call('ZREM', key.incoming, unpack(moved))
 end
 -- A resend may come after the lease has been reaped, so it is not told to run anything.
-return reply({ #moved, claimed, was_sent_before }, { #moved, {}, true })
+return reply({ #moved, claimed, was_sent_before, now }, { #moved, {}, true, now })

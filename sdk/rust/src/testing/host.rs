@@ -57,6 +57,10 @@ pub mod config {
     pub fn secret(name: &str) -> Option<String> {
         with(|daemon| daemon.secrets.get(name).cloned())
     }
+
+    pub fn has_secret(name: &str) -> bool {
+        with(|daemon| daemon.secrets.keys().any(|known| known == name || known.starts_with(&format!("{name}/"))))
+    }
 }
 
 pub mod state {

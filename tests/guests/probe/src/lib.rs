@@ -45,6 +45,7 @@ fn take<P>(task: &Task<P>, step: &[Value]) -> Result<Option<Value>> {
             return Ok(Some(json!(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0).to_string())));
         }
         "config" => return Ok(Some(json!(config::get(&text(1))))),
+        "has_secret" => return Ok(Some(json!(config::has_secret(&text(1))))),
         "secret_length" => return Ok(Some(json!(config::secret(&text(1)).map(|secret| secret.len())))),
         "get" => return Ok(Some(json!(state::get(&text(1))?))),
         "http" => {
