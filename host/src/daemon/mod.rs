@@ -138,7 +138,8 @@ impl Daemon {
         Ok(())
     }
 
-    /// `sources` can be dropped at any moment, `claimers` end by themselves, and `rest` must go on until the last task is settled.
+    /// `sources` can be dropped at any moment, `claimers` end by themselves, and `rest` must go on until the last
+    /// task is settled.
     fn spawn_loops(
         &self,
         served: &Arc<Served>,

@@ -1,7 +1,7 @@
 //! The loop that moves due members of the producers' sorted set into the state machine, first due first. It never
 //! waits for room, but where there is some it claims the tasks in the same call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
@@ -56,19 +56,16 @@ impl Worker {
         let next_ms = taken.next_ms(&members);
         if taken.count > 0 {
             self.warn_of_errors(&members);
+            let unclaimed = members.iter().enumerate().filter(|(index, _)| !taken.has_claimed(*index));
+            let executors: BTreeSet<&str> = unclaimed.filter_map(|(_, member)| member.executor()).collect();
+            executors.into_iter().for_each(|executor| self.agenda.expect(executor, 0));
         }
 
         let mut claimed: Vec<Vec<Opened>> = offers.iter().map(|_| Vec::new()).collect();
-        for (index, member) in members.into_iter().enumerate() {
-            let Some(executor) = member.executor() else { continue };
-            let place = offers.iter().position(|offer| *offer.plugin.executor == *executor);
-            match place.filter(|_| taken.has_claimed(index)) {
-                Some(place) => {
-                    let attempt = member.into_attempt(&self.name, &offers[place].plugin.executor);
-                    claimed[place].extend(attempt.map(|attempt| (attempt.id.clone(), Ok(attempt))));
-                }
-                None if taken.count > 0 => self.agenda.expect(executor, 0),
-                None => {}
+        for (_, member) in members.into_iter().enumerate().filter(|(index, _)| taken.has_claimed(*index)) {
+            if let Some(place) = offers.iter().position(|offer| Some(&*offer.plugin.executor) == member.executor()) {
+                let attempt = member.into_attempt(&self.name, &offers[place].plugin.executor);
+                claimed[place].extend(attempt.map(|attempt| (attempt.id.clone(), Ok(attempt))));
             }
         }
         if taken.must_claim {

@@ -1,7 +1,7 @@
 //! The producers' sorted set.
 
 use ondue::queue::claim::Want;
-use ondue::queue::intake::DueMember;
+use ondue::queue::intake::{Decoded, DueMember};
 use ondue::task::Key;
 use ondue::task::limits::Limits;
 
@@ -9,6 +9,11 @@ use crate::prelude::*;
 
 fn member(id: &str) -> String {
     json!({ "triggerExecutor": "probe", "taskId": id, "param": [["publish", "order", "$id"]] }).to_string()
+}
+
+fn read_members(world: &World, due_by_ms: u64, most: usize) -> Vec<Decoded> {
+    let read = block_on(world.queue.due_members(due_by_ms, most)).unwrap().members;
+    read.into_iter().map(DueMember::decoded).collect()
 }
 
 #[test]
@@ -33,8 +38,7 @@ fn a_member_stays_in_the_set_until_it_is_due_so_zrem_cancels_and_zadd_moves() {
 fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
     let world = World::default();
     world.zadd(5, member("a"));
-    let read = block_on(world.queue.due_members(now_ms(), 9)).unwrap().members;
-    let members: Vec<_> = read.into_iter().map(DueMember::decoded).collect();
+    let members = read_members(&world, now_ms(), 9);
     world.zadd(now_ms() + 60_000, member("a"));
     let take = || block_on(world.queue.take_members(&members, &[], HOUR)).unwrap().count;
     assert_eq!(take(), 0);
@@ -46,16 +50,14 @@ fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
 fn an_intake_that_comes_too_early_takes_nothing_and_learns_when_to_come_back() {
     let (world, due) = (World::default(), now_ms() + 3_600_000);
     world.zadd(due, member("a"));
-    let read = block_on(world.queue.due_members(due, 9)).unwrap().members;
-    let members: Vec<_> = read.into_iter().map(DueMember::decoded).collect();
+    let members = read_members(&world, due, 9);
     let taken = block_on(world.queue.take_members(&members, &[], HOUR)).unwrap();
     assert_eq!((taken.count, taken.next_ms(&members)), (0, Some(due)));
 }
 
 /// The ids that one intake claims at once, when it has room for `most`.
 fn claimed_at_once(world: &World, most: usize) -> Vec<String> {
-    let read = block_on(world.queue.due_members(now_ms(), 99)).unwrap().members;
-    let members: Vec<_> = read.into_iter().map(DueMember::decoded).collect();
+    let members = read_members(world, now_ms(), 99);
     let token = Key::random().to_string();
     let want = Want { executor: "probe", token: &token, most, digest: b"", limits: &Limits::default() };
     let taken = block_on(world.queue.take_members(&members, &[want], HOUR)).unwrap();

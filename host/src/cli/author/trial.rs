@@ -84,20 +84,14 @@ impl Try {
             .as_deref()
             .map(|key| Key::parse(key).context("the task's key is damaged"))
             .transpose()?;
+        let executor = if task.executor.is_empty() { plugin.executor.clone() } else { task.executor.into() };
         let attempt = Attempt {
-            id: task.id.into(),
-            queue: queue_name.into(),
-            executor: if task.executor.is_empty() { plugin.executor.clone() } else { task.executor.into() },
-            key: key.unwrap_or_else(Key::next),
             param: task.param.get().to_owned(),
             group: task.group,
             message: task.member.and_then(|member| member.decode().ok()).map(|message| message.text),
-            marker: None,
-            traceparent: None,
             number: task.attempts.max(1),
-            conflicts: 0,
             first_due_ms: task.first_due_ms.unwrap_or(task.due_ms),
-            due_ms: task.due_ms,
+            ..Attempt::first(task.id.into(), queue_name.into(), executor, key.unwrap_or_else(Key::next), task.due_ms)
         };
         let charge = Budget::new(1, usize::MAX / 4).share().reserve(1, 0, 1);
         let context = sandbox::Context { stop: Arc::default(), charge, state, waiting_for_cpu: Arc::default(), now_ms };
