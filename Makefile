@@ -62,7 +62,8 @@ bench: build components
 	@scripts/need redis node
 	cd tests/bench/bullmq && npm ci --silent
 	cargo build --release --locked --manifest-path tests/bench/peers/Cargo.toml --target-dir target
-	cargo build $(CARGO_FLAGS) --bin bench
+	@# The client's async functions are compiled with their caller, which must be optimized as the peers are.
+	cargo build $(CARGO_FLAGS) --bin bench --config profile.release.package.ondue-tests.opt-level=3
 	target/release/bench $(SECTIONS)
 
 ## Formatters, linters and type checkers, for every language here

@@ -8,7 +8,8 @@ use ondue_tests::servers::Redis;
 use ondue_tests::{World, block_on, ms};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::{PARAM, load, measure, noop, peers, ratio};
+use crate::rounds::{measure, ratio};
+use crate::{PARAM, load, noop, peers};
 
 const UNITS: [&str; 2] = ["tasks/s", "bytes each in Redis"];
 const COUNT: usize = 100_000;

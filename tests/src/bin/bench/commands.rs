@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use ondue_tests::{World, ms};
 
-use crate::{load, measure, noop, quantile, scatter};
+use crate::rounds::{measure, quantile};
+use crate::{load, noop, scatter};
 
 pub fn run() {
     let world = World::standalone(&[]);

@@ -10,7 +10,8 @@ use ondue_tests::world::{probe, task};
 use ondue_tests::{World, ms, now_ms, proxy};
 use serde_json::json;
 
-use crate::{PARAM, load, measure, noop, peers, ratio, scatter};
+use crate::rounds::{measure, ratio};
+use crate::{PARAM, load, noop, peers, scatter};
 
 const UNITS: [&str; 4] = ["tasks/s", "µs daemon CPU", "µs Redis CPU", "ms longest script"];
 
@@ -195,6 +196,9 @@ pub fn other_shapes() {
     };
     let lilishop =
         plain.rate_of("100,000 Lilishop members with markers", 100_000, |world| zadd(world, 100_000, lilishop));
+    let theirs = peers::bullmq_drain();
+    ratio("groups, over the faster BullMQ", grouped, theirs);
+    ratio("Lilishop, over the faster BullMQ", lilishop, theirs);
     plain.rate("100,000 with business ids and scattered due times", 100_000, |index| {
         noop().id(format!("order:{}:cancel", scatter(index))).due(When::AtMs(now_ms() - scatter(index) % 3_600_000))
     });
@@ -208,17 +212,16 @@ pub fn other_shapes() {
     probing.rate("50,000 that each retry once", 50_000, |_| probe(json!([["before_attempt", 2, "retry", "busy", 0]])));
     let effects = json!([["increment", "count", 1], ["publish", "out", "$id"], ["schedule", "later", 1, 3_600_000]]);
     probing.rate("50,000 that each increment, publish and schedule", 50_000, |_| probe(effects.clone()));
-    ratio("groups, over the faster BullMQ", grouped, peers::bullmq_drain());
-    ratio("Lilishop, over the faster BullMQ", lilishop, peers::bullmq_drain());
 }
 
 pub fn at_scale() {
     let (plain, count) = (Drain::default(), 300_000);
-    let base = plain.rate("300,000", count, |_| noop());
+    // This one first, since loading it takes long enough for the machine's speed to change.
     let pending = plain.rate_of("300,000 beside 5 million pending", count, |world| {
         load(world, 5_000_000, |index| noop().due(ms(3_600_000 + index as u64)));
         load(world, count, |_| noop());
     });
+    let base = plain.rate("300,000, plain", count, |_| noop());
     let spread = |index| NewTask::raw(format!("e{}", index % 1000), noop().param);
     let executors = Drain { executors: 1000, ..plain }.rate("300,000 over 1,000 executors", count, spread);
     let far = Drain { far_from_redis: true, ..plain }.rate("300,000 with 1 ms to Redis", count, |_| noop());
@@ -248,10 +251,11 @@ pub fn languages() {
         let fresh = Drain { component: Some(component), manifest: "[config]\nquiet = true", ..Drain::default() };
         fresh.rate(&format!("{component}, a fresh instance each"), count, |_| noop());
     }
+    let theirs = peers::node_drain();
     for component in ["js/noop", "python/noop"] {
         let reuse = Drain { component: Some(component), manifest: "reuse = 1000", ..Drain::default() };
         let rate = reuse.rate(&format!("{component}, reuse = 1000"), 100_000, |_| noop());
-        ratio("over BullMQ for Node", rate, peers::node_drain());
+        ratio(&format!("{component} with reuse, over BullMQ for Node"), rate, theirs);
     }
 }
 

@@ -6,6 +6,7 @@ mod commands;
 mod drain;
 mod lateness;
 mod peers;
+mod rounds;
 mod startup;
 
 use ondue::NewTask;
@@ -37,37 +38,12 @@ fn main() {
     }
     for (name, section) in SECTIONS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name)) {
         println!("\n## {name}");
-        section();
+        rounds::run(*section);
     }
 }
 
 fn noop() -> NewTask {
     NewTask::raw("noop", RawValue::from_string(PARAM.into()).unwrap())
-}
-
-/// Prints and returns the median of each figure over the repeats. `ONLY` skips the rows whose label lacks its text.
-fn measure<const N: usize>(label: &str, units: [&str; N], mut once: impl FnMut() -> [f64; N]) -> [f64; N] {
-    if std::env::var("ONLY").is_ok_and(|only| !label.contains(&only)) {
-        return [f64::NAN; N];
-    }
-    let repeats = std::env::var("REPEATS").map_or(3, |repeats| repeats.parse().expect("REPEATS is a number"));
-    let runs: Vec<[f64; N]> = (0..repeats).map(|_| once()).collect();
-    let medians =
-        std::array::from_fn(|column| quantile(&mut runs.iter().map(|run| run[column]).collect::<Vec<_>>(), 0.5));
-    let figure = |(value, unit): (&f64, &str)| format!("{value:.*} {unit}", if *value >= 100.0 { 0 } else { 2 });
-    println!("{label:<62} {}", medians.iter().zip(units).map(figure).collect::<Vec<_>>().join(", "));
-    medians
-}
-
-fn ratio(label: &str, ours: f64, theirs: f64) {
-    if (ours / theirs).is_finite() {
-        println!("=> {label}: {:.2}x", ours / theirs);
-    }
-}
-
-fn quantile(values: &mut [f64], part: f64) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[((values.len() - 1) as f64 * part).round() as usize]
 }
 
 /// Loads tasks in parts, to keep the benchmark's own memory small.

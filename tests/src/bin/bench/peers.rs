@@ -6,7 +6,8 @@ use ondue_tests::servers::Redis;
 use ondue_tests::world::Output;
 use ondue_tests::{built, root};
 
-use crate::{PARAM, measure};
+use crate::PARAM;
+use crate::rounds::measure;
 
 fn numbers(command: &mut Command, redis: &Redis, mode: &str, count: usize, setting: usize, rest: &[&str]) -> Vec<f64> {
     command.args([&redis.port.to_string(), PARAM, mode, &count.to_string(), &setting.to_string()]).args(rest);
@@ -21,7 +22,7 @@ pub fn rust(redis: &Redis, mode: &str, count: usize, setting: usize) -> f64 {
     numbers(&mut Command::new(built("target/release/peers")), redis, mode, count, setting, &[])[0]
 }
 
-/// The best median rate among the settings.
+/// The best rate among the settings.
 pub fn best(label: &str, settings: &[usize], rate: impl Fn(&Redis, usize) -> f64) -> f64 {
     let each = settings
         .iter()
@@ -30,16 +31,11 @@ pub fn best(label: &str, settings: &[usize], rate: impl Fn(&Redis, usize) -> f64
 }
 
 pub fn node_drain() -> f64 {
-    static RATE: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
-    *RATE.get_or_init(|| {
-        best("BullMQ for Node, concurrency", &[100, 200, 500], |redis, n| node(redis, "drain", 100_000, n, &[])[0])
-    })
+    best("BullMQ for Node, concurrency", &[100, 200, 500], |redis, n| node(redis, "drain", 100_000, n, &[])[0])
 }
 
 /// The faster of the two BullMQs.
 pub fn bullmq_drain() -> f64 {
-    static RATE: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
-    let in_rust =
-        || best("BullMQ for Rust, concurrency", &[50, 200], |redis, n| rust(redis, "bullmq-drain", 100_000, n));
-    *RATE.get_or_init(|| node_drain().max(in_rust()))
+    let in_rust = best("BullMQ for Rust, concurrency", &[50, 200], |redis, n| rust(redis, "bullmq-drain", 100_000, n));
+    in_rust.max(node_drain())
 }

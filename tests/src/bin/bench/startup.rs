@@ -5,7 +5,8 @@ use std::time::Instant;
 use ondue::State;
 use ondue_tests::{World, component, ms, now_ms, sha256};
 
-use crate::{measure, noop};
+use crate::noop;
+use crate::rounds::measure;
 
 fn world_with_examples() -> World {
     let world = World::standalone(&[]);
