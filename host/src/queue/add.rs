@@ -55,7 +55,7 @@ impl<'a> Prepared<'a> {
     pub fn new(task: &'a NewTask) -> Self {
         let (key, param) = (Key::next(), task.param.get().as_bytes());
         let id = task.id.clone().unwrap_or_else(|| key.to_string());
-        let (inline, blob) = param.split_at(if param.len() > record::INLINE_BYTES { 0 } else { param.len() });
+        let (inline, blob) = param.split_at(if record::is_blob(param.len()) { 0 } else { param.len() });
         let mut head = record::head(task, key, param.len(), None);
         head.extend(inline);
         Self { task, id, head, blob }

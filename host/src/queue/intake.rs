@@ -159,7 +159,7 @@ impl Queue {
             request.times.push(due.due_ms);
             request.spare_ids.extend(task.id.as_ref().map(|_| (index, &**made_id)));
             request.errors.extend(message.as_ref().err().map(|error| (index, error.0.as_str())));
-            if task.expires.is_some() || due.member.bytes.len() > record::INLINE_BYTES {
+            if task.expires.is_some() || record::is_blob(due.member.bytes.len()) {
                 request.complex.insert(index, true);
             }
         }

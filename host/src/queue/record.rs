@@ -8,17 +8,19 @@ use crate::task::member::Member;
 use crate::task::time::millis;
 use crate::task::{Failure, Invalid, Key, NewTask, State, Task};
 
-/// A larger payload is stored apart, so that a batch of specs can be read without knowing their sizes.
-pub(super) const INLINE_BYTES: usize = super::BATCH_BYTES / super::BATCH_TASKS;
-
 const HAS_OPTIONS: u8 = 1;
 const IS_MEMBER: u8 = 2;
 const HAS_TRACEPARENT: u8 = 4;
 
+/// A large payload is stored apart, so that a batch of specs can be read without knowing their sizes.
+pub(super) fn is_blob(payload_bytes: usize) -> bool {
+    payload_bytes > super::BATCH_BYTES / super::BATCH_TASKS
+}
+
 /// A spec up to its payload, without the due time, which a script puts in front.
 /// With a `score`, the payload is the member that had it; without, the `param`.
 pub(super) fn head(task: &NewTask, key: Key, payload_bytes: usize, score: Option<f64>) -> Vec<u8> {
-    let blob_bytes = if payload_bytes > INLINE_BYTES { payload_bytes } else { 0 };
+    let blob_bytes = if is_blob(payload_bytes) { payload_bytes } else { 0 };
     let has_options = task.group.is_some() || task.expires.is_some() || blob_bytes > 0;
     let flag = |set: bool, flag: u8| if set { flag } else { 0 };
 

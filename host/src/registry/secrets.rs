@@ -86,7 +86,7 @@ pub fn read(sources: &BTreeMap<String, Source>, base: &Path) -> anyhow::Result<S
         };
         read_one().with_context(|| format!("the secret {name} is missing"))?;
     }
-    Ok(Secrets::new(values)?.named(sources.keys().cloned().collect()))
+    Secrets::new(sources.keys().cloned().collect(), values)
 }
 
 /// Editors and `echo` end a file with a newline that is no part of the secret.

@@ -17,7 +17,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn new(values: BTreeMap<String, String>) -> anyhow::Result<Self> {
+    pub fn new(names: Vec<String>, values: BTreeMap<String, String>) -> anyhow::Result<Self> {
         // Output is split into lines, and often quotes a value as JSON or as Rust's `{:?}` does.
         let forms = values.values().flat_map(|value| {
             let unquoted = |quoted: String| quoted[1..quoted.len() - 1].to_owned();
@@ -28,11 +28,7 @@ impl Secrets {
         });
         let forms: std::collections::BTreeSet<String> = forms.filter(|form| !form.is_empty()).collect();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&forms)?;
-        Ok(Self { names: Vec::new(), values, finder: Some(finder).filter(|_| !forms.is_empty()) })
-    }
-
-    pub fn named(self, names: Vec<String>) -> Self {
-        Self { names, ..self }
+        Ok(Self { names, values, finder: Some(finder).filter(|_| !forms.is_empty()) })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -76,13 +72,13 @@ mod tests {
 
     #[test]
     fn a_secret_with_escaped_slashes_is_masked() {
-        let secrets = Secrets::new([("key".into(), "ab/cd".into())].into()).unwrap();
+        let secrets = Secrets::new(Vec::new(), [("key".into(), "ab/cd".into())].into()).unwrap();
         assert_eq!(secrets.redact(br#""ab\/cd""#, 99), r#""[secret]""#);
     }
 
     #[test]
     fn no_cut_shows_part_of_a_secret() {
-        let secrets = Secrets::new([("key".into(), "ZQXJ\"ZQXJ".into())].into()).unwrap();
+        let secrets = Secrets::new(Vec::new(), [("key".into(), "ZQXJ\"ZQXJ".into())].into()).unwrap();
         let text = r#"a ZQXJ"ZQXJ b "ZQXJ\"ZQXJ" c"#;
         assert_eq!(secrets.redact(text.as_bytes(), 99), r#"a [secret] b "[secret]" c"#);
         for most in 0..text.len() {

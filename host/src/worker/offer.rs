@@ -13,7 +13,7 @@ use crate::task::attempt::{Attempt, End, Outcome};
 use crate::task::{Invalid, Key};
 
 /// Each costs Redis a few commands even when it has nothing due.
-const MOST_OFFERS: usize = 32;
+pub(super) const MOST_OFFERS: usize = 32;
 
 pub struct Offer {
     pub plugin: Arc<Plugin>,
@@ -33,14 +33,15 @@ impl Offer {
 }
 
 impl Worker {
+    pub(super) fn room_for_a_call(&self) -> usize {
+        // Tasks that have run but cannot be settled must not pile up without end.
+        let slots = self.runners.slots();
+        slots.saturating_sub(self.held.load(Relaxed)).min(slots.div_ceil(2 * self.settings.queues))
+    }
+
     /// Sets aside room for up to so many tasks of each plugin, for the first ones first.
     pub(super) fn offers<'a>(&self, wanted: impl Iterator<Item = (&'a Arc<Plugin>, usize)>) -> Vec<Offer> {
-        // Tasks that have run but cannot be settled must not pile up without end.
-        let mut left = self
-            .runners
-            .slots()
-            .saturating_sub(self.held.load(Relaxed))
-            .min(self.runners.slots().div_ceil(2 * self.settings.queues));
+        let mut left = self.room_for_a_call();
         let mut offers = Vec::new();
         for (plugin, most) in wanted {
             if left == 0 || offers.len() == MOST_OFFERS {

@@ -2,7 +2,7 @@
 //! executors share the CPU evenly however many guests each has.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -53,8 +53,8 @@ pub struct Runner {
     pushed: Notify,
     /// Claimed and not yet started.
     waiting: AtomicUsize,
-    /// A moving average of the time that starting a task keeps a thread.
-    start_nanos: AtomicU64,
+    /// How many tasks have lately been started, and how long that kept a thread. Each turn fades those before it.
+    pace: Mutex<(f64, Duration)>,
     runners: Arc<Runners>,
     metrics: ExecutorMetrics,
 }
@@ -92,7 +92,7 @@ impl Runners {
             line: Mutex::default(),
             pushed: Notify::new(),
             waiting: AtomicUsize::new(0),
-            start_nanos: AtomicU64::new(1_000_000),
+            pace: Mutex::new((1.0, Duration::from_millis(1))),
             runners: self.clone(),
             metrics: ExecutorMetrics::new(executor),
         };
@@ -112,8 +112,9 @@ impl Runners {
 
 impl Runner {
     fn ahead(&self) -> usize {
-        let per_thread = WORK_AHEAD.as_nanos() as u64 / self.start_nanos.load(Relaxed).max(1);
-        ((per_thread as usize).max(4) * self.runners.threads.len()).min(MOST_AHEAD)
+        let (started, took) = *self.pace.lock().unwrap();
+        let per_thread = (started * WORK_AHEAD.div_duration_f64(took)) as usize;
+        (per_thread.clamp(4, MOST_AHEAD) * self.runners.threads.len()).min(MOST_AHEAD)
     }
 
     /// Room for up to `most` more tasks. Under load it stays empty until a sizeable batch would fit.
@@ -195,8 +196,10 @@ impl Runner {
     }
 
     fn note_starts(&self, started: u32, took: Duration) {
-        if let Some(each) = took.checked_div(started) {
-            self.start_nanos.store((self.start_nanos.load(Relaxed) * 3 + each.as_nanos() as u64) / 4, Relaxed);
+        if started > 0 {
+            let mut pace = self.pace.lock().unwrap();
+            *pace = (pace.0 * 0.75 + f64::from(started), pace.1 * 3 / 4 + took);
+            drop(pace);
             if self.waiting.load(Relaxed) <= self.ahead() / 2 {
                 self.runners.room_made.notify_waiters();
             }

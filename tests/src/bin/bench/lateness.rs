@@ -14,11 +14,13 @@ use crate::{load, noop, peers};
 
 const UNITS: [&str; 4] = ["ms p50", "ms p99", "ms least", "ms most"];
 const SECONDS: usize = 8;
+const MANY: usize = 1000;
 
 #[derive(Clone, Copy)]
 enum Way {
     Add,
     AddToGroup,
+    AddToMany,
     Zadd,
 }
 
@@ -39,6 +41,14 @@ fn sample(world: &World, way: Way, rate: usize, seconds: usize) -> [f64; 4] {
         match way {
             Way::Add => _ = world.add_all(timed.map(to_add)),
             Way::AddToGroup => _ = world.add_all(timed.map(|timed| to_add(timed).group("b"))),
+            Way::AddToMany => {
+                let to_each = |(index, timed)| {
+                    let mut task = to_add(timed);
+                    task.executor = format!("e{}", index % MANY);
+                    task
+                };
+                world.add_all((first..).zip(timed).map(to_each));
+            }
             Way::Zadd => {
                 let members = timed.map(|(id, due)| {
                     (due, json!({ "triggerExecutor": "probe", "taskId": id, "param": [["now_us"]] }).to_string())
@@ -70,6 +80,13 @@ pub fn headline() {
                 let (world, _daemon) = World::with_probe("");
                 sample(&world, way, rate, SECONDS)
             })
+        });
+        measure(&format!("ondue by add over 1,000 executors, {rate}/s"), UNITS, || {
+            let world = World::standalone(&[]);
+            world.plugin("probe", "probe", "");
+            (0..MANY).for_each(|index| world.write(&format!("plugins/e{index}.toml"), "component = \"probe.wasm\""));
+            let _daemon = world.daemon(&[]);
+            sample(&world, Way::AddToMany, rate, SECONDS)
         });
         let theirs = measure(&format!("BullMQ for Node on a Redis with hz 500, {rate}/s"), UNITS, || {
             spread(peers::node(&Redis::start(&["--hz", "500"]), "lateness", rate * SECONDS, rate, &[]))

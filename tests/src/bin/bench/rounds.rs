@@ -21,7 +21,8 @@ pub fn run(section: fn()) {
             let value = quantile(&mut rounds.iter().map(|round| round[column]).collect::<Vec<_>>(), part);
             format!("{value:.*}", if value >= 100.0 { 0 } else { 2 })
         };
-        let medians: Vec<_> = (0..).zip(units).map(|(column, unit)| format!("{} {unit}", figure(column, 0.5))).collect();
+        let medians: Vec<_> =
+            (0..).zip(units).map(|(column, unit)| format!("{} {unit}", figure(column, 0.5))).collect();
         println!("{label:<62} {} ({} to {})", medians.join(", "), figure(0, 0.0), figure(0, 1.0));
     }
 }

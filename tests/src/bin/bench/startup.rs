@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ondue::State;
+use ondue::{State, When};
 use ondue_tests::{World, component, ms, now_ms, sha256};
 
 use crate::noop;
@@ -45,15 +45,16 @@ pub fn run() {
             world.plugin("noop", "noop", "attempts = 1");
             let _daemon = world.daemon(&["--cache-dir", "cache"]);
             let new = std::fs::read(component(name)).unwrap();
-            let (digest, began) = (Some(sha256(&new)), now_ms());
+            // Added beforehand, so that the benchmark leaves the cores to the compiler.
+            let (digest, first_due) = (Some(sha256(&new)), now_ms() + 50);
+            let ids: Vec<_> = (0..300).map(|index| format!("timed-{index}")).collect();
+            world.add_all((0..).zip(&ids).map(|(index, id)| noop().id(id).due(When::AtMs(first_due + 5 * index))));
+            let began = now_ms();
             world.write("plugins/noop.wasm", new);
-            loop {
-                std::thread::sleep(ms(5));
-                let task = world.wait_until(&world.add(noop()), |task| task.state.is_finished());
-                if task.digest == digest {
-                    return [(task.started_ms.unwrap() - began) as f64];
-                }
-            }
+            std::thread::sleep(ms(1600));
+            let mut tasks = ids.iter().map(|id| world.wait_until(id, |task| task.state.is_finished()));
+            let first = tasks.find(|task| task.digest == digest).expect("the new version within 1.5 s");
+            [(first.started_ms.unwrap() - began) as f64]
         });
     }
 }
