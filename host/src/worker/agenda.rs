@@ -1,6 +1,6 @@
 //! When each executor is next worth a claim, and whose turn it is. An entry that is too early costs one empty claim.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Bound;
 use std::sync::{Arc, Mutex};
 
@@ -25,6 +25,8 @@ struct Entries {
     order: BTreeSet<(Place, Arc<str>)>,
     last_turns: HashMap<Arc<str>, u64>,
     turns: u64,
+    /// The executors whose last turn left due tasks behind.
+    backlogs: HashSet<Arc<str>>,
 }
 
 impl Entries {
@@ -79,9 +81,21 @@ impl Agenda {
         self.entries.lock().unwrap().remove(executor);
     }
 
-    /// A claim got some of its tasks, so the others come first now.
-    pub(super) fn had_turn(&self, executor: &Arc<str>) {
+    pub(super) fn has_backlog(&self, executor: &str) -> bool {
+        self.entries.lock().unwrap().backlogs.contains(executor)
+    }
+
+    /// A claim that got any of an executor's tasks was its turn, so the others come first now.
+    pub(super) fn note_claim(&self, executor: &Arc<str>, got_any: bool, more_is_due: bool) {
         let mut entries = self.entries.lock().unwrap();
+        if !more_is_due {
+            entries.backlogs.remove(executor);
+        } else if got_any {
+            entries.backlogs.insert(executor.clone());
+        }
+        if !got_any {
+            return;
+        }
         entries.turns += 1;
         let turn = entries.turns;
         entries.last_turns.insert(executor.clone(), turn);
@@ -113,7 +127,7 @@ mod tests {
                         times[index] = u64::MAX;
                     }
                     1 => {
-                        agenda.had_turn(&names[index]);
+                        agenda.note_claim(&names[index], true, true);
                         turns[index] = now;
                     }
                     _ => {

@@ -83,7 +83,7 @@ impl Worker {
         members.iter().filter_map(Decoded::executor).for_each(|executor| *counts.entry(executor).or_insert(0) += 1);
         let plugins = self.plugins.borrow().clone();
         let loaded = counts.into_iter().filter_map(|(executor, count)| Some((plugins.serving(executor)?, count)));
-        self.offers(loaded.filter(|(plugin, _)| !plugin.limits.counts_starts()))
+        self.offers(loaded.filter(|(plugin, _)| !plugin.limits.counts_starts())).collect()
     }
 
     fn warn_of_errors(&self, members: &[Decoded]) {

@@ -40,21 +40,29 @@ impl Worker {
     }
 
     /// Sets aside room for up to so many tasks of each plugin, for the first ones first.
-    pub(super) fn offers<'a>(&self, wanted: impl Iterator<Item = (&'a Arc<Plugin>, usize)>) -> Vec<Offer> {
+    pub(super) fn offers<'a>(
+        &self,
+        mut wanted: impl Iterator<Item = (&'a Arc<Plugin>, usize)>,
+    ) -> impl Iterator<Item = Offer> {
         let mut left = self.room_for_a_call();
-        let mut offers = Vec::new();
-        for (plugin, most) in wanted {
-            if left == 0 || offers.len() == MOST_OFFERS {
-                break;
+        let next = move || {
+            while left > 0 {
+                let (plugin, most) = wanted.next()?;
+                let runner = self.runners.of(&plugin.executor);
+                let room = runner.reserve(left.min(most), plugin.program.initial_memory, self.settings.queues);
+                if room.slots() > 0 {
+                    left -= room.slots();
+                    return Some(Offer {
+                        plugin: plugin.clone(),
+                        runner,
+                        room,
+                        token: Key::random().to_string().into(),
+                    });
+                }
             }
-            let runner = self.runners.of(&plugin.executor);
-            let room = runner.reserve(left.min(most), plugin.program.initial_memory, self.settings.queues);
-            if room.slots() > 0 {
-                left -= room.slots();
-                offers.push(Offer { plugin: plugin.clone(), runner, room, token: Key::random().to_string().into() });
-            }
-        }
-        offers
+            None
+        };
+        std::iter::from_fn(next).take(MOST_OFFERS)
     }
 
     pub(super) fn start(self: &Arc<Self>, mut offer: Offer, tasks: Vec<Opened>) {
