@@ -216,19 +216,27 @@ pub fn other_shapes() {
 
 pub fn at_scale() {
     let (plain, count) = (Drain::default(), 300_000);
-    // This one first, since loading it takes long enough for the machine's speed to change.
-    let pending = plain.rate_of("300,000 beside 5 million pending", count, |world| {
-        load(world, 5_000_000, |index| noop().due(ms(3_600_000 + index as u64)));
-        load(world, count, |_| noop());
-    });
+    let beside = |millions: usize| {
+        plain.rate_of(&format!("300,000 beside {millions} million pending"), count, |world| {
+            load(world, millions * 1_000_000, |index| noop().due(ms(3_600_000 + index as u64)));
+            load(world, count, |_| noop());
+        })
+    };
+    // Redis doubles its tables at 4.2 million entries, and moves a few over at each use. At 6 million it has finished.
+    let (six, five) = (beside(6), beside(5));
+    // In the middle, to be near in time to each of the others.
     let base = plain.rate("300,000, plain", count, |_| noop());
     let spread = |index| NewTask::raw(format!("e{}", index % 1000), noop().param);
     let executors = Drain { executors: 1000, ..plain }.rate("300,000 over 1,000 executors", count, spread);
     let far = Drain { far_from_redis: true, ..plain }.rate("300,000 with 1 ms to Redis", count, |_| noop());
     let observed = Drain { observed: true, ..plain }.rate("300,000 with a dashboard and a scrape", count, |_| noop());
-    for (label, rate) in
-        [("5 million pending", pending), ("1,000 executors", executors), ("1 ms to Redis", far), ("observed", observed)]
-    {
+    for (label, rate) in [
+        ("5 million pending", five),
+        ("6 million pending", six),
+        ("1,000 executors", executors),
+        ("1 ms to Redis", far),
+        ("observed", observed),
+    ] {
         ratio(&format!("{label}, over the plain case"), rate, base);
     }
 }
