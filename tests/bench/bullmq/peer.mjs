@@ -1,16 +1,19 @@
 // BullMQ for Node, measured as the benchmark measures ondue. It prints one number a line.
-// Usage: node peer.mjs PORT PARAM MODE COUNT [CONCURRENCY or RATE] [URL]
+// Usage: [URL=...] node peer.mjs PORT MODE COUNT CONCURRENCY-OR-RATE < PARAM
 
 import http from "node:http";
+import { json } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { Queue, Worker } from "bullmq";
 
-const [port, param, mode, count, setting, url] = process.argv.slice(2);
+const [port, mode, count, setting] = process.argv.slice(2);
+const url = process.env.URL;
 const [total, concurrency] = [Number(count), Number(setting)];
 const connection = { host: "127.0.0.1", port: Number(port) };
-const data = JSON.parse(param);
+const data = await json(process.stdin);
 const queue = new Queue("bench", { connection });
+const busy = new Error("busy");
 const now = () => performance.timeOrigin + performance.now();
 
 async function rateOf(work) {
@@ -19,9 +22,12 @@ async function rateOf(work) {
   console.log((total / (now() - began)) * 1000);
 }
 
+// One bulk must fit in a string.
+const BULK = Math.min(1000, Math.ceil(50e6 / JSON.stringify(data).length));
+
 async function addBulk(opts) {
-  for (let added = 0; added < total; added += 1000) {
-    await queue.addBulk(Array.from({ length: Math.min(1000, total - added) }, () => ({ name: "noop", data, opts })));
+  for (let added = 0; added < total; added += BULK) {
+    await queue.addBulk(Array.from({ length: Math.min(BULK, total - added) }, () => ({ name: "noop", data, opts })));
   }
 }
 
@@ -32,7 +38,7 @@ async function work(processor, concurrency, meanwhile) {
   let completed = 0;
   const finished = new Promise((resolve, reject) => {
     worker.on("completed", () => ++completed === total && resolve());
-    worker.on("failed", (_, error) => reject(error));
+    worker.on("failed", (_, error) => error !== busy && reject(error));
   });
   await meanwhile(() => {
     void worker.run();
@@ -70,6 +76,14 @@ const modes = {
   async drain() {
     await addBulk({ removeOnComplete: true });
     await work(url ? post : async () => {}, concurrency, rateOf);
+  },
+
+  async retry() {
+    await addBulk({ removeOnComplete: true, attempts: 2 });
+    const processor = async (job) => {
+      if (job.attemptsMade === 0) throw busy;
+    };
+    await work(processor, concurrency, rateOf);
   },
 
   async lateness() {

@@ -1,5 +1,5 @@
 //! BullMQ for Rust and apalis-redis, measured as the benchmark measures ondue. It prints a rate.
-//! Usage: `peers PORT PARAM MODE COUNT [CONCURRENCY or BATCH]`
+//! Usage: `peers PORT MODE COUNT CONCURRENCY-OR-BATCH < PARAM`
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -16,8 +16,8 @@ static RAN: AtomicUsize = AtomicUsize::new(0);
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [port, param, mode, count, setting] = arguments.as_slice() else { return Err("five arguments".into()) };
-    let (url, param) = (format!("redis://127.0.0.1:{port}"), serde_json::from_str(param)?);
+    let [port, mode, count, setting] = arguments.as_slice() else { return Err("four arguments".into()) };
+    let (url, param) = (format!("redis://127.0.0.1:{port}"), serde_json::from_reader(std::io::stdin().lock())?);
     let (count, setting) = (count.parse()?, setting.parse()?);
     let took = match mode.as_str() {
         "bullmq-add" => bullmq(url, param, count, None).await?,
@@ -42,9 +42,11 @@ async fn bullmq(url: String, param: Value, count: usize, concurrency: Option<usi
     let options = bullmq::QueueOptions { connection: connection.clone(), ..Default::default() };
     let queue = bullmq::Queue::with_options("bench", options).await?;
     let began = Instant::now();
-    for added in (0..count).step_by(1000) {
+    // A bulk of large jobs would outlast the client's timeout.
+    let bulk = 50_000_000_usize.div_ceil(param.to_string().len()).min(1000);
+    for added in (0..count).step_by(bulk) {
         queue
-            .add_bulk((added..count.min(added + 1000)).map(|_| bullmq::BulkJob::new("noop", &param)).collect())
+            .add_bulk((added..count.min(added + bulk)).map(|_| bullmq::BulkJob::new("noop", &param)).collect())
             .await?;
     }
     let Some(concurrency) = concurrency else { return Ok(began.elapsed()) };

@@ -8,8 +8,9 @@ use ondue_tests::servers::Redis;
 use ondue_tests::{World, block_on, ms};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::peers::Work;
 use crate::rounds::{measure, ratio};
-use crate::{PARAM, load, noop, peers};
+use crate::{PARAM, load, noop};
 
 const UNITS: [&str; 2] = ["tasks/s", "bytes each in Redis"];
 const COUNT: usize = 100_000;
@@ -79,9 +80,9 @@ pub fn run() {
     };
     let file =
         ours("ondue add --file", write_file, |world| _ = world.ondue(&["add", "--file", "tasks.jsonl"]).exits(0));
-    let apalis = theirs("apalis in bulk", |redis| peers::rust(redis, "apalis-add", COUNT, 0));
-    let node = theirs("BullMQ for Node in bulk", |redis| peers::node(redis, "add", COUNT, 0, &[])[0]);
-    let rust = theirs("BullMQ for Rust in bulk", |redis| peers::rust(redis, "bullmq-add", COUNT, 0));
+    let apalis = theirs("apalis in bulk", |redis| Work::of(COUNT).rust(redis, "apalis-add", 0));
+    let node = theirs("BullMQ for Node in bulk", |redis| Work::of(COUNT).node(redis, "add", 0)[0]);
+    let rust = theirs("BullMQ for Rust in bulk", |redis| Work::of(COUNT).rust(redis, "bullmq-add", 0));
     ratio("the Rust client, over apalis", client[0], apalis[0]);
     ratio("add --file, over apalis", file[0], apalis[0]);
     ratio("memory, over the smaller BullMQ's", client[1], node[1].min(rust[1]));
@@ -107,8 +108,7 @@ pub fn run() {
     let http = ours("ondue over HTTP singly, 64 connections", listen, |_| {
         together(|another| post_singly(port, &line, another))
     });
-    let singly = theirs("BullMQ for Node singly, 64 at once", |redis| {
-        peers::node(redis, "add-singly", COUNT, CONNECTIONS, &[])[0]
-    });
+    let singly =
+        theirs("BullMQ for Node singly, 64 at once", |redis| Work::of(COUNT).node(redis, "add-singly", CONNECTIONS)[0]);
     ratio("HTTP, over BullMQ's in-process add", http[0], singly[0]);
 }

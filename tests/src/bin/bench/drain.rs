@@ -10,8 +10,9 @@ use ondue_tests::world::{probe, task};
 use ondue_tests::{World, ms, now_ms, proxy};
 use serde_json::json;
 
+use crate::peers::{self, CONCURRENCIES, Work};
 use crate::rounds::{measure, ratio};
-use crate::{PARAM, load, noop, peers, scatter};
+use crate::{PARAM, load, noop, scatter};
 
 const UNITS: [&str; 4] = ["tasks/s", "µs daemon CPU", "µs Redis CPU", "ms longest script"];
 
@@ -166,7 +167,7 @@ pub fn headline() {
     let steady = Drain::default().rate("ondue, 500,000 from add, trimming the history", 500_000, |_| noop());
     let member = |index| format!(r#"{{"triggerTime":{index},"triggerExecutor":"noop","param":{PARAM}}}"#);
     let by_zadd = Drain::default().rate_of("ondue, 100,000 from ZADD", 100_000, |world| zadd(world, 100_000, member));
-    let theirs = peers::bullmq_drain();
+    let theirs = Work::of(100_000).bullmq_drain(&CONCURRENCIES);
     ratio("100,000 from add, over the faster BullMQ", ours, theirs);
     ratio("500,000 from add, over the faster BullMQ", steady, theirs);
     ratio("100,000 from ZADD, over the faster BullMQ", by_zadd, theirs);
@@ -177,7 +178,7 @@ pub fn with_reuse() {
     reuse.rate("ondue, reuse and no history, 300,000", 300_000, |_| noop());
     let ours = reuse.rate("ondue, reuse and no history, 7,500", 7500, |_| noop());
     let theirs = peers::best("apalis without locks or events, batch", &[100, 500, 2000], |redis, n| {
-        peers::rust(redis, "apalis-drain", 7500, n)
+        Work::of(7500).rust(redis, "apalis-drain", n)
     });
     ratio("over apalis", ours, theirs);
 }
@@ -196,22 +197,35 @@ pub fn other_shapes() {
     };
     let lilishop =
         plain.rate_of("100,000 Lilishop members with markers", 100_000, |world| zadd(world, 100_000, lilishop));
-    let theirs = peers::bullmq_drain();
+    let theirs = Work::of(100_000).bullmq_drain(&CONCURRENCIES);
     ratio("groups, over the faster BullMQ", grouped, theirs);
     ratio("Lilishop, over the faster BullMQ", lilishop, theirs);
     plain.rate("100,000 with business ids and scattered due times", 100_000, |index| {
         noop().id(format!("order:{}:cancel", scatter(index))).due(When::AtMs(now_ms() - scatter(index) % 3_600_000))
     });
-    for (bytes, count) in [(10, 100_000), (1000, 100_000), (30_000, 10_000), (1 << 20, 300)] {
-        let param = json!("x".repeat(bytes - 2));
-        plain.rate(&format!("{count} with a param of {bytes} bytes"), count, |_| task("noop", param.clone()));
-    }
     let manifest = "allow_publish = [\"out\"]\nallow_schedule = [\"later\"]";
     let probing = Drain { component: Some("probe"), manifest, ..plain };
     probing.rate("100,000 that return a result", 100_000, |_| probe(json!([["value", PARAM]])));
-    probing.rate("50,000 that each retry once", 50_000, |_| probe(json!([["before_attempt", 2, "retry", "busy", 0]])));
+    let retry = json!([["before_attempt", 2, "retry", "busy", 0]]);
+    let retries = probing.rate("50,000 that each retry once", 50_000, |_| probe(retry.clone()));
+    let theirs = peers::best("BullMQ for Node, each retried once, concurrency", &[50, 200], |redis, n| {
+        Work::of(50_000).node(redis, "retry", n)[0]
+    });
+    ratio("retries, over BullMQ for Node", retries, theirs);
     let effects = json!([["increment", "count", 1], ["publish", "out", "$id"], ["schedule", "later", 1, 3_600_000]]);
     probing.rate("50,000 that each increment, publish and schedule", 50_000, |_| probe(effects.clone()));
+}
+
+pub fn sizes() {
+    let small = [50, 200];
+    for (bytes, count, settings) in
+        [(10, 100_000, small), (1000, 100_000, small), (30_000, 20_000, [10, 50]), (1 << 20, 600, [2, 10])]
+    {
+        let param = json!("x".repeat(bytes - 2));
+        let ours = Drain::default().rate(&format!("ondue, {bytes} bytes"), count, |_| task("noop", param.clone()));
+        let theirs = Work { param: &param.to_string(), ..Work::of(count) }.bullmq_drain(&settings);
+        ratio(&format!("{bytes} bytes, over the faster BullMQ"), ours, theirs);
+    }
 }
 
 pub fn at_scale() {
@@ -259,7 +273,7 @@ pub fn languages() {
         let fresh = Drain { component: Some(component), manifest: "[config]\nquiet = true", ..Drain::default() };
         fresh.rate(&format!("{component}, a fresh instance each"), count, |_| noop());
     }
-    let theirs = peers::node_drain();
+    let theirs = Work::of(100_000).node_drain(&CONCURRENCIES);
     for component in ["js/noop", "python/noop"] {
         let reuse = Drain { component: Some(component), manifest: "reuse = 1000", ..Drain::default() };
         let rate = reuse.rate(&format!("{component}, reuse = 1000"), 100_000, |_| noop());
@@ -277,7 +291,7 @@ pub fn webhook() {
             .rate(label, count, |_| noop());
     }
     let theirs = peers::best("BullMQ for Node, POST with keep-alive, concurrency", &[50, 200], |redis, n| {
-        peers::node(redis, "drain", count, n, &[&url])[0]
+        Work { url: &url, ..Work::of(count) }.node(redis, "drain", n)[0]
     });
     ratio("a fresh instance each, over BullMQ for Node", ours, theirs);
     assert!(ours.is_nan() || sink.requests() >= count);

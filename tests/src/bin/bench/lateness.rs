@@ -9,8 +9,9 @@ use ondue_tests::world::{probe, result, task};
 use ondue_tests::{World, block_on, component, now_ms};
 use serde_json::json;
 
+use crate::peers::Work;
 use crate::rounds::{measure, quantile, ratio};
-use crate::{load, noop, peers};
+use crate::{load, noop};
 
 const UNITS: [&str; 4] = ["ms p50", "ms p99", "ms least", "ms most"];
 const SECONDS: usize = 8;
@@ -89,7 +90,7 @@ pub fn headline() {
             sample(&world, Way::AddToMany, rate, SECONDS)
         });
         let theirs = measure(&format!("BullMQ for Node on a Redis with hz 500, {rate}/s"), UNITS, || {
-            spread(peers::node(&Redis::start(&["--hz", "500"]), "lateness", rate * SECONDS, rate, &[]))
+            spread(Work::of(rate * SECONDS).node(&Redis::start(&["--hz", "500"]), "lateness", rate))
         });
         ratio(&format!("the worse p50 at {rate}/s, over BullMQ's"), ours[0][0].max(ours[1][0]), theirs[0]);
         ratio(&format!("the worse p99 at {rate}/s, over BullMQ's"), ours[0][1].max(ours[1][1]), theirs[1]);

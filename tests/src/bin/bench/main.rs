@@ -15,10 +15,11 @@ use serde_json::value::RawValue;
 /// 92 bytes.
 const PARAM: &str = r#"{"orderId":1893456789012345,"userId":"u-20481234","action":"cancel-unpaid","amount":1999.95}"#;
 
-const SECTIONS: [(&str, fn()); 12] = [
+const SECTIONS: [(&str, fn()); 13] = [
     ("drain", drain::headline),
     ("reuse", drain::with_reuse),
     ("shapes", drain::other_shapes),
+    ("sizes", drain::sizes),
     ("scale", drain::at_scale),
     ("expiry", drain::expiry),
     ("languages", drain::languages),

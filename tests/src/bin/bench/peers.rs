@@ -9,18 +9,48 @@ use ondue_tests::{built, root};
 use crate::PARAM;
 use crate::rounds::measure;
 
-fn numbers(command: &mut Command, redis: &Redis, mode: &str, count: usize, setting: usize, rest: &[&str]) -> Vec<f64> {
-    command.args([&redis.port.to_string(), PARAM, mode, &count.to_string(), &setting.to_string()]).args(rest);
-    Output::of(command, b"").exits(0).stdout.lines().map(|line| line.parse().unwrap()).collect()
+/// What a peer is given to do.
+#[derive(Clone, Copy)]
+pub struct Work<'a> {
+    pub count: usize,
+    pub param: &'a str,
+    /// Where each task is POSTed, or empty.
+    pub url: &'a str,
 }
 
-pub fn node(redis: &Redis, mode: &str, count: usize, setting: usize, rest: &[&str]) -> Vec<f64> {
-    numbers(Command::new("node").arg(root().join("tests/bench/bullmq/peer.mjs")), redis, mode, count, setting, rest)
+impl Work<'_> {
+    pub fn of(count: usize) -> Self {
+        Self { count, param: PARAM, url: "" }
+    }
+
+    fn numbers(self, command: &mut Command, redis: &Redis, mode: &str, setting: usize) -> Vec<f64> {
+        command.args([&redis.port.to_string(), mode, &self.count.to_string(), &setting.to_string()]);
+        Output::of(command, self.param.as_bytes()).exits(0).stdout.lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    pub fn node(self, redis: &Redis, mode: &str, setting: usize) -> Vec<f64> {
+        let mut node = Command::new("node");
+        self.numbers(node.arg(root().join("tests/bench/bullmq/peer.mjs")).env("URL", self.url), redis, mode, setting)
+    }
+
+    pub fn rust(self, redis: &Redis, mode: &str, setting: usize) -> f64 {
+        self.numbers(&mut Command::new(built("target/release/peers")), redis, mode, setting)[0]
+    }
+
+    pub fn node_drain(self, settings: &[usize]) -> f64 {
+        let label = format!("BullMQ for Node, {} bytes, concurrency", self.param.len());
+        best(&label, settings, |redis, n| self.node(redis, "drain", n)[0])
+    }
+
+    /// The faster of the two BullMQs.
+    pub fn bullmq_drain(self, settings: &[usize]) -> f64 {
+        let label = format!("BullMQ for Rust, {} bytes, concurrency", self.param.len());
+        best(&label, settings, |redis, n| self.rust(redis, "bullmq-drain", n)).max(self.node_drain(settings))
+    }
 }
 
-pub fn rust(redis: &Redis, mode: &str, count: usize, setting: usize) -> f64 {
-    numbers(&mut Command::new(built("target/release/peers")), redis, mode, count, setting, &[])[0]
-}
+/// The concurrencies among which each BullMQ is fastest with small tasks.
+pub const CONCURRENCIES: [usize; 4] = [50, 100, 200, 500];
 
 /// The best rate among the settings.
 pub fn best(label: &str, settings: &[usize], rate: impl Fn(&Redis, usize) -> f64) -> f64 {
@@ -28,14 +58,4 @@ pub fn best(label: &str, settings: &[usize], rate: impl Fn(&Redis, usize) -> f64
         .iter()
         .map(|setting| measure(&format!("{label} {setting}"), ["tasks/s"], || [rate(&Redis::start(&[]), *setting)])[0]);
     each.fold(f64::NAN, f64::max)
-}
-
-pub fn node_drain() -> f64 {
-    best("BullMQ for Node, concurrency", &[100, 200, 500], |redis, n| node(redis, "drain", 100_000, n, &[])[0])
-}
-
-/// The faster of the two BullMQs.
-pub fn bullmq_drain() -> f64 {
-    let in_rust = best("BullMQ for Rust, concurrency", &[50, 200], |redis, n| rust(redis, "bullmq-drain", 100_000, n));
-    in_rust.max(node_drain())
 }
