@@ -1,4 +1,4 @@
-//! A TCP proxy in front of a Redis on loopback, which can lose replies, drop connections, go silent or add delay.
+//! A TCP proxy in front of a Redis on loopback, which can lose replies, hold requests, drop connections, go silent or add delay.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Barrier;
 
 use crate::{RUNTIME, block_on};
 
@@ -24,6 +25,8 @@ struct Faults {
     /// The next request with these bytes reaches Redis, and its connection closes in place of the reply.
     lose_reply_to: Mutex<Option<Vec<u8>>>,
     replies_lost: AtomicU64,
+    /// The next request with these bytes waits at the barrier twice.
+    hold: Mutex<Option<(Vec<u8>, Arc<Barrier>)>>,
 }
 
 impl Proxy {
@@ -49,6 +52,16 @@ impl Proxy {
 
     pub fn replies_lost(&self) -> u64 {
         self.faults.replies_lost.load(Relaxed)
+    }
+
+    /// Runs `cause`, and then `meanwhile` while the next request with these bytes is kept from Redis.
+    pub fn hold(&self, request_part: &str, cause: impl FnOnce(), meanwhile: impl FnOnce()) {
+        let barrier = Arc::new(Barrier::new(2));
+        *self.faults.hold.lock().unwrap() = Some((request_part.into(), barrier.clone()));
+        cause();
+        block_on(async { tokio::time::timeout(Duration::from_secs(30), barrier.wait()).await }).expect("the request");
+        meanwhile();
+        block_on(barrier.wait());
     }
 
     pub fn drop_connections(&self) {
@@ -84,6 +97,11 @@ async fn relay(mut client: TcpStream, port: u16, faults: Arc<Faults>) -> std::io
         } else if from_client {
             let is_wanted = |part: &mut Vec<u8>| request[..read].windows(part.len()).any(|window| window == part);
             doomed |= faults.lose_reply_to.lock().unwrap().take_if(is_wanted).is_some();
+            let held = faults.hold.lock().unwrap().take_if(|(part, _)| is_wanted(part));
+            if let Some((_, barrier)) = held {
+                barrier.wait().await;
+                barrier.wait().await;
+            }
             server.write_all(&request[..read]).await?;
         } else if doomed {
             // What came may be the reply to an earlier request, so the doomed one is given time to run.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use serde_json::json;
 
-use super::record::{Spec, Status, damaged, nonzero};
+use super::record::{Payload, Spec, Status, damaged, nonzero};
 use super::script::{Call, script};
 use super::{Queue, Result};
 use crate::task::Invalid;
@@ -40,31 +40,33 @@ pub struct Claim {
 pub struct Claimed {
     pub id: Arc<str>,
     spec: ByteBuf,
-    /// The status and the blob, except on a plain first attempt.
-    detail: Option<Box<(ByteBuf, ByteBuf)>>,
+    /// Empty on a simple first attempt.
+    status: ByteBuf,
+    blob: Vec<u8>,
 }
 
 impl Claimed {
-    pub fn open(&self, queue: &Arc<str>, executor: &Arc<str>) -> Result<Attempt, Invalid> {
-        let (status, blob) = match self.detail.as_deref() {
-            Some((status, blob)) => (Status::read(status).ok_or_else(damaged)?, blob.as_slice()),
-            None => (Status::default(), &[][..]),
-        };
-        let spec = Spec::read(&self.spec, blob).ok_or_else(damaged)?;
-        let first = Attempt::first(self.id.clone(), queue.clone(), executor.clone(), spec.key, spec.first_due_ms);
-        let attempt = match spec.member() {
-            Some(member) => first.of_message(member.decode()?),
-            None => Attempt { param: spec.param()?, ..first },
+    pub fn open(self, queue: &Arc<str>, executor: &Arc<str>) -> Result<Attempt, Invalid> {
+        let (status, spec) = Status::read(&self.status).zip(Spec::read(&self.spec)).ok_or_else(damaged)?;
+        let first = Attempt::first(self.id, queue.clone(), executor.clone(), spec.key, spec.first_due_ms);
+        let attempt = match spec.payload(self.blob).ok_or_else(damaged)? {
+            Payload::Member(member) => first.of_message(member.decode()?),
+            Payload::Param(param) => {
+                let (group, traceparent) = (spec.group.map(str::to_owned), spec.traceparent.map(str::to_owned));
+                Attempt { param, group, traceparent, ..first }
+            }
         };
         Ok(Attempt {
-            group: spec.group.map(str::to_owned),
-            traceparent: spec.traceparent.map(str::to_owned),
             marker: attempt.marker.filter(|_| !status.ran),
             number: status.attempts.max(1),
             conflicts: status.conflicts,
             due_ms: nonzero(status.due_ms).unwrap_or(spec.first_due_ms),
             ..attempt
         })
+    }
+
+    fn has_blob(&self) -> bool {
+        Spec::read(&self.spec).is_some_and(|spec| spec.blob_bytes > 0)
     }
 }
 
@@ -129,7 +131,7 @@ impl<'a> Request<'a> {
 struct Reply {
     ids: Vec<Arc<str>>,
     specs: Vec<ByteBuf>,
-    details: Vec<(usize, ByteBuf, ByteBuf)>,
+    statuses: Vec<(usize, ByteBuf)>,
     next_ms: i64,
     held_back: bool,
 }
@@ -142,14 +144,31 @@ impl Queue {
         let request = Request::new(&mut call, wants, lease);
         let replies: Vec<Reply> = call.send(self, &request).await?;
         let claims = replies.into_iter().map(|reply| {
-            let mut tasks: Vec<_> =
-                reply.ids.into_iter().zip(reply.specs).map(|(id, spec)| Claimed { id, spec, detail: None }).collect();
-            for (index, status, blob) in reply.details {
-                tasks[index].detail = Some(Box::new((status, blob)));
-            }
+            let claimed = |(id, spec)| Claimed { id, spec, status: ByteBuf::new(), blob: Vec::new() };
+            let mut tasks: Vec<_> = reply.ids.into_iter().zip(reply.specs).map(claimed).collect();
+            reply.statuses.into_iter().for_each(|(index, status)| tasks[index].status = status);
             Claim { tasks, next_ms: reply.next_ms.try_into().ok(), held_back: reply.held_back }
         });
-        Ok(claims.collect())
+        let mut claims: Vec<_> = claims.collect();
+        self.read_blobs(wants, &mut claims).await?;
+        Ok(claims)
+    }
+
+    /// Outside the script, since bytes that pass through Lua cost Redis several times as much. A task cannot change
+    /// while it runs, so a lease that is still there after the read proves that the blobs are those of its tasks.
+    async fn read_blobs(&self, wants: &[Want<'_>], claims: &mut [Claim]) -> Result<()> {
+        let tasks: Vec<_> =
+            claims.iter_mut().flat_map(|claim| &mut claim.tasks).filter(|task| task.has_blob()).collect();
+        if tasks.is_empty() {
+            return Ok(());
+        }
+        let mut read = redis::pipe();
+        read.cmd("HMGET").arg(self.keys.of("blobs")).arg(tasks.iter().map(|task| &*task.id).collect::<Vec<_>>());
+        read.cmd("ZMSCORE").arg(self.keys.of("leases")).arg(wants.iter().map(|want| want.token).collect::<Vec<_>>());
+        let (blobs, leases): (Vec<Option<Vec<u8>>>, Vec<Option<f64>>) = self.query(&read).await?;
+        tasks.into_iter().zip(blobs).for_each(|(task, blob)| task.blob = blob.unwrap_or_default());
+        claims.iter_mut().zip(leases).filter(|(_, lease)| lease.is_none()).for_each(|(claim, _)| claim.tasks.clear());
+        Ok(())
     }
 
     /// Returns the tokens that have been reaped.

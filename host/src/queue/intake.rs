@@ -97,7 +97,8 @@ struct Request<'a> {
     times: Vec<u64>,
     spare_ids: BTreeMap<usize, &'a str>,
     errors: BTreeMap<usize, &'a str>,
-    complex: BTreeMap<usize, bool>,
+    expiring: BTreeMap<usize, bool>,
+    blobs: BTreeMap<usize, bool>,
     members: usize,
     heads: usize,
 }
@@ -159,9 +160,8 @@ impl Queue {
             request.times.push(due.due_ms);
             request.spare_ids.extend(task.id.as_ref().map(|_| (index, &**made_id)));
             request.errors.extend(message.as_ref().err().map(|error| (index, error.0.as_str())));
-            if task.expires.is_some() || record::is_blob(due.member.bytes.len()) {
-                request.complex.insert(index, true);
-            }
+            request.expiring.extend(task.expires.map(|_| (index, true)));
+            request.blobs.extend(record::is_blob(due.member.bytes.len()).then_some((index, true)));
         }
         call.send(self, &request).await
     }

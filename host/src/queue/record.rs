@@ -12,9 +12,10 @@ const HAS_OPTIONS: u8 = 1;
 const IS_MEMBER: u8 = 2;
 const HAS_TRACEPARENT: u8 = 4;
 
-/// A large payload is stored apart, so that a batch of specs can be read without knowing their sizes.
+/// A large payload is stored apart, so that a batch of specs can be read without knowing their sizes. From about this
+/// size on, an entry of its own costs Redis less than passing it through Lua.
 pub(super) fn is_blob(payload_bytes: usize) -> bool {
-    payload_bytes > super::BATCH_BYTES / super::BATCH_TASKS
+    payload_bytes > 2048
 }
 
 /// A spec up to its payload, without the due time, which a script puts in front.
@@ -63,8 +64,14 @@ pub(super) struct Spec<'a> {
     pub expires_ms: Option<u64>,
     pub group: Option<&'a str>,
     pub traceparent: Option<&'a str>,
+    pub blob_bytes: u64,
     score: Option<f64>,
-    payload: &'a [u8],
+    inline: &'a [u8],
+}
+
+pub(super) enum Payload {
+    Param(String),
+    Member(Member),
 }
 
 pub(super) fn damaged() -> Invalid {
@@ -72,7 +79,7 @@ pub(super) fn damaged() -> Invalid {
 }
 
 impl<'a> Spec<'a> {
-    pub fn read(mut bytes: &'a [u8], blob: &'a [u8]) -> Option<Self> {
+    pub fn read(mut bytes: &'a [u8]) -> Option<Self> {
         let first_due_ms = bytes.try_get_uint(6).ok()?;
         let kind = bytes.try_get_u8().ok()?;
         let key = Key(bytes.split_off(..16)?.try_into().ok()?);
@@ -83,25 +90,29 @@ impl<'a> Spec<'a> {
         };
         let score = if kind & IS_MEMBER == 0 { None } else { Some(bytes.try_get_f64().ok()?) };
         let traceparent = if kind & HAS_TRACEPARENT == 0 { None } else { Some(get_text(&mut bytes, 1)?) };
-        (blob_bytes == blob.len() as u64).then_some(Self {
+        Some(Self {
             first_due_ms,
             key,
             executor,
             expires_ms: nonzero(expires_ms),
             group: Some(group).filter(|group| !group.is_empty()),
             traceparent,
+            blob_bytes,
             score,
-            payload: if blob_bytes > 0 { blob } else { bytes },
+            inline: bytes,
         })
     }
 
-    pub fn member(&self) -> Option<Member> {
-        self.score.map(|score| Member { bytes: self.payload.to_vec(), score })
-    }
-
-    /// For a task that is not a member.
-    pub fn param(&self) -> Result<String, Invalid> {
-        String::from_utf8(self.payload.to_vec()).map_err(|_| damaged())
+    /// `blob` is empty where none is stored. `None` if either is damaged.
+    pub fn payload(&self, blob: Vec<u8>) -> Option<Payload> {
+        if self.blob_bytes != blob.len() as u64 {
+            return None;
+        }
+        let bytes = if blob.is_empty() { self.inline.to_vec() } else { blob };
+        match self.score {
+            Some(score) => Some(Payload::Member(Member { bytes, score })),
+            None => String::from_utf8(bytes).ok().map(Payload::Param),
+        }
     }
 }
 
@@ -179,7 +190,8 @@ impl Record {
                 .collect(),
             ..Task::default()
         };
-        let Some(spec) = Spec::read(&self.spec, &self.blob) else {
+        let read = Spec::read(&self.spec).and_then(|spec| Some((spec.payload(self.blob.into_vec())?, spec)));
+        let Some((payload, spec)) = read else {
             return Some(Task { error: Some(damaged().0), ..task });
         };
         task.executor = spec.executor.to_owned();
@@ -188,12 +200,13 @@ impl Record {
         task.expires_ms = spec.expires_ms.map(|after| spec.first_due_ms + after);
         task.group = spec.group.map(str::to_owned);
         task.idempotency_key = Some(spec.key.to_string());
-        task.member = spec.member();
-        task.param = match &task.member {
-            Some(member) => member.decode().ok().map(|message| message.task.param),
-            None => spec.param().ok().and_then(json),
+        match payload {
+            Payload::Param(param) => task.param = json(param).unwrap_or_default(),
+            Payload::Member(member) => {
+                task.param = member.decode().map(|message| message.task.param).unwrap_or_default();
+                task.member = Some(member);
+            }
         }
-        .unwrap_or_default();
         Some(task)
     }
 }

@@ -82,7 +82,7 @@ impl Worker {
             }
             let more_is_due = next_ms.is_some_and(|ms| ms <= self.clock.now_ms());
             self.agenda.note_claim(&executor, !claim.tasks.is_empty(), more_is_due);
-            let tasks = claim.tasks.iter().map(|task| (task.id.clone(), task.open(&self.name, &executor)));
+            let tasks = claim.tasks.into_iter().map(|task| (task.id.clone(), task.open(&self.name, &executor)));
             self.start(offer, tasks.collect());
         }
         // Room that was set aside and not used may be what another queue waits for.

@@ -44,6 +44,24 @@ fn the_history_keeps_within_its_size_and_age() {
 }
 
 #[test]
+fn a_large_param_is_kept_and_dropped_with_its_task_whichever_way_it_came() {
+    let param = json!("x".repeat(5000));
+    for keep in [0, 2] {
+        let world = World::default();
+        world.plugin("noop", "noop", "");
+        let _daemon = world.daemon(&["--keep-done", &keep.to_string()]);
+        for n in 0..3 {
+            world.add(task("noop", param.clone()));
+            world.zadd(0, json!({ "triggerExecutor": "noop", "n": n, "param": param }).to_string());
+            world.drain();
+        }
+        let kept: Vec<_> = world.list(State::Done).iter().map(|task| task.param.to_string()).collect();
+        assert_eq!(kept, vec![param.to_string(); keep]);
+        assert_eq!(world.redis().call::<usize>(("HLEN", world.key("blobs"))), keep);
+    }
+}
+
+#[test]
 fn with_no_history_an_id_is_free_once_its_task_is_done() {
     let world = World::default();
     world.plugin("probe", "probe", "");

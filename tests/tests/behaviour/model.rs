@@ -198,7 +198,8 @@ impl Model<'_> {
                 limits: &limits,
             };
             let claim = block_on(self.queue.claim(&[want], HOUR)).unwrap().remove(0);
-            for task in &claim.tasks {
+            claimed += claim.tasks.len();
+            for task in claim.tasks {
                 let id = task.id.parse().unwrap();
                 assert!(allowed.contains(&id), "{id} started, but only {allowed:?} may");
                 let modelled = self.tasks.get_mut(&id).unwrap();
@@ -208,7 +209,6 @@ impl Model<'_> {
                 modelled.attempts += 1;
                 self.attempts.push((id, executor, token.clone()));
             }
-            claimed += claim.tasks.len();
             if claimed >= most || claim.held_back || claim.next_ms.is_none_or(|next| next > now_ms() + 60_000) {
                 break;
             }

@@ -95,7 +95,7 @@ fn a_command_whose_reply_is_lost_gets_its_first_answer() {
 fn a_lost_reply_orphans_no_claim_and_doubles_no_settlement() {
     let (world, proxy, _) = behind_proxy();
     let daemon = world.daemon(&["--redis", &proxy.url(), "--lease", "10m"]);
-    let steps = json!([["publish", "ran", "$id"]]);
+    let steps = json!([["publish", "ran", "$id"], ["value", "a blob ".repeat(1000)]]);
     let member = |n: usize| json!({ "triggerExecutor": "probe", "n": n, "param": steps }).to_string();
     world.zadd(0, member(9));
     world.drain();
@@ -113,6 +113,22 @@ fn a_lost_reply_orphans_no_claim_and_doubles_no_settlement() {
     world.ask(json!([]));
     assert_eq!(world.published("ran").len(), 4);
     assert!(!daemon.log().contains("lease was lost"));
+}
+
+#[test]
+fn a_claim_that_is_lost_before_its_large_param_is_read_does_not_run_the_task_that_replaced_it() {
+    let (world, proxy, _) = behind_proxy();
+    let daemon = world.daemon(&["--redis", &proxy.url(), "--lease", "1s"]);
+    let large = |word: &str| probe(json!([["log", word], ["value", "x".repeat(5000)]])).id("t");
+    let replace = || {
+        until("the lease to be reaped", || block_on(world.queue.reap(now_ms())).unwrap().1 == 1);
+        world.add(large("early").replace().due(HOUR));
+    };
+    proxy.hold("HMGET\r\n$13\r\n{ondue}:blobs", || _ = world.add(large("first")), replace);
+    world.run(probe(json!([["log", "afterwards"]])), State::Done);
+    until("the log", || daemon.log().contains("afterwards"));
+    assert!(!daemon.log().contains("early"));
+    assert_eq!(world.stats().counts.scheduled, 1);
 }
 
 #[test]

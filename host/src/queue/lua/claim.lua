@@ -1,7 +1,7 @@
 -- Claims due tasks for some executors, within their limits. Each executor's tasks share one token and lease.
 -- request: lease_ms, wants
--- reply:   for each want {ids, specs, details, next, held back}. All but simple first attempts have a detail,
---          {index, status, blob}. `next` is when to ask again, or -1.
+-- reply:   for each want {ids, specs, statuses, next, held back}. All but simple first attempts have a status, as
+--          {index, status}. `next` is when to ask again, or -1. The caller reads the blobs.
 
 local LANE_WIDTH = { [SUSPECTS] = 4, [CONFLICTS] = 1 }
 -- A group that its rate holds is looked at again this soon, in case the manifest has changed.
@@ -28,10 +28,10 @@ local function spend(name, rate, from, starts)
   return math.ceil(next_start)
 end
 
-local function hand_over(got, id, spec, status, has_blob)
+local function hand_over(got, id, spec, status)
   local n = #got.ids + 1
   got.ids[n], got.specs[n] = id, spec
-  got.details[#got.details + 1] = { n - 1, status, has_blob and call('HGET', key.blobs, id) or '' }
+  got.statuses[#got.statuses + 1] = { n - 1, status }
 end
 
 -- Counts a start against its group's rate, or puts the task off.
@@ -82,12 +82,13 @@ local function start(t, want, got)
   stop_waiting(t)
   local status = mark_running(t, want, t.group ~= '', 0)
   write('HSET', key.status, t.id, status)
-  hand_over(got, t.id, t.spec, status, t.blob > 0)
+  hand_over(got, t.id, t.spec, status)
 end
 
--- Cuts the ids to the bytes that are left. Returns by index the group ('' for none) of each simple task.
+-- Cuts the ids to the bytes that are left. Returns by index the group ('' for none) of each simple task, and the sizes
+-- of the blobs.
 local function survey(executor, ids, specs, statuses)
-  local simple, names = {}, {}
+  local simple, blobs, names = {}, {}, {}
   for i = 1, #ids do
     local spec = specs[i]
     if bytes_left <= 0 then
@@ -97,20 +98,20 @@ local function survey(executor, ids, specs, statuses)
     elseif spec then
       local sound, _, _, expires, blob, group = pcall(read_head, spec, DUE_BYTES + 1)
       if sound then
-        bytes_left, simple[i] = bytes_left - #spec - blob, not statuses[i] and expires + blob == 0 and group
-        names[#names + 1] = group ~= '' and group or nil
+        bytes_left, simple[i] = bytes_left - #spec - blob, not statuses[i] and expires == 0 and group
+        blobs[i], names[#names + 1] = blob > 0 and blob or nil, group ~= '' and group or nil
       end
     end
   end
   expect_lines(executor, names)
-  return simple
+  return simple, blobs
 end
 
 local function take(want, got, most)
   local due = key['due:' .. want.executor]
   local ids = call('ZRANGEBYSCORE', due, '-inf', decimal(now), 'LIMIT', '0', decimal(most))
   local specs, statuses = values(key.tasks, ids), values(key.status, ids)
-  local simple = survey(want.executor, ids, specs, statuses)
+  local simple, blobs = survey(want.executor, ids, specs, statuses)
   if not ids[1] then
     return
   end
@@ -120,7 +121,7 @@ local function take(want, got, most)
   for i, id in ipairs(ids) do
     local spec, group = specs[i], simple[i]
     if group == '' or (group and line_admits(want, got, group, id)) then
-      writes[n + 1], writes[n + 2], n = id, first_status(want, id, spec, group ~= ''), n + 2
+      writes[n + 1], writes[n + 2], n = id, first_status(want, id, spec, group ~= '', blobs[i] or 0), n + 2
       local at = #got_ids + 1
       got_ids[at], got_specs[at] = id, spec
     elseif not spec then
@@ -187,7 +188,7 @@ local function repeat_claim(want, got, record)
   for i = 1, #ids do
     local t = tasks[i]
     if t and t.token == want.token then
-      hand_over(got, t.id, t.spec, pack_status(t), t.blob > 0)
+      hand_over(got, t.id, t.spec, pack_status(t))
       bytes_left = bytes_left - #t.spec - t.blob
     end
   end
@@ -198,8 +199,8 @@ end
 
 local answers = {}
 for i, record in ipairs(earlier_claims(request.wants)) do
-  local got = { ids = {}, specs = {}, details = {} }
+  local got = { ids = {}, specs = {}, statuses = {} }
   local next_time, held_back = (record and repeat_claim or claim)(request.wants[i], got, record)
-  answers[i] = { got.ids, got.specs, got.details, next_time, held_back }
+  answers[i] = { got.ids, got.specs, got.statuses, next_time, held_back }
 end
 return reply(answers)

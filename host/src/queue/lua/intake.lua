@@ -2,8 +2,8 @@
 -- and is due. A simple task that the caller's next claim would get is claimed at once, which halves its cost.
 -- request: lease_ms; wants, for executors without limits; ids, executors, groups ('' for none), scores and times;
 --          by index as text, spare_ids (for a member whose own id may be taken), errors (for one that cannot be
---          decoded) and complex (for one with an expiry or a blob). The members are in ARGV from `members` on, and
---          their heads from `heads` on.
+--          decoded), expiring and blobs (for one that has an expiry, or is stored as a blob). The members are in ARGV
+--          from `members` on, and their heads from `heads` on.
 -- reply:   {how many were moved, the indexes of those that were claimed, whether the wants must be sent as a claim
 --          to learn what a call whose reply was lost has claimed, the time}
 
@@ -16,7 +16,8 @@ local function by_index(entries)
 end
 
 local ids, executors, groups, times = request.ids, request.executors, request.groups, request.times
-local spare_ids, errors, complex = by_index(request.spare_ids), by_index(request.errors), by_index(request.complex)
+local spare_ids, errors = by_index(request.spare_ids), by_index(request.errors)
+local expiring, blobs = by_index(request.expiring), by_index(request.blobs)
 
 local function expect_groups()
   local names = {}
@@ -63,14 +64,17 @@ local claimed, specs, statuses = {}, {}, {}
 local function claim_at_once(i, head, member)
   local id, executor, group, time = ids[i], executors[i], groups[i], times[i]
   local want = wants[executor]
-  if not want or want.most == 0 or complex[i] or time >= want.first_waiting or wakes[executor] then
+  if not want or want.most == 0 or expiring[i] or time >= want.first_waiting or wakes[executor] then
     return false
   elseif group ~= '' and not hold_if_vacant(executor, group, want.group_concurrency) then
     return false
   end
-  local spec, n = make_spec(time, head, member), #claimed
+  local spec, n = make_spec(time, head, blobs[i] and '' or member), #claimed
+  if blobs[i] then
+    write('HSET', key.blobs, id, member)
+  end
   specs[2 * n + 1], specs[2 * n + 2] = id, spec
-  statuses[2 * n + 1], statuses[2 * n + 2] = id, first_status(want, id, spec, group ~= '')
+  statuses[2 * n + 1], statuses[2 * n + 2] = id, first_status(want, id, spec, group ~= '', blobs[i] and #member or 0)
   claimed[n + 1], want.ids[#want.ids + 1], want.most = i, id, want.most - 1
   return true
 end

@@ -67,7 +67,7 @@ local function settle_simple(claim)
     if not t then
       t = decode(id, '', status)
       t.is_simple = t.token == claim.token and t.size > 0 and not t.cancelling and not t.replaced
-      t.held, t.first_size, t.done = t.holds, t.size, {}
+      t.held, t.has_blob, t.first_size, t.done = t.holds, t.annexed, t.size, {}
       t.state, t.finished, t.token, t.ran, t.holds = DONE, now, '', true, false
       known[status] = t
     end
@@ -76,6 +76,9 @@ local function settle_simple(claim)
     end
     if t.is_simple and keeps_none then
       statuses[#statuses + 1], n = id, n + 2
+      if t.has_blob then
+        write('HDEL', key.blobs, id)
+      end
     elseif t.is_simple then
       -- Negative where there is a result.
       local size = t.first_size
@@ -84,7 +87,7 @@ local function settle_simple(claim)
         size = -(size + footprint(#ARGV[result]) - footprint(0))
       end
       if not t.done[size] then
-        t.size, t.annexed = math.abs(size), size < 0
+        t.size, t.annexed = math.abs(size), size < 0 or t.has_blob
         t.done[size] = pack_status(t)
       end
       statuses[n + 1], statuses[n + 2], history[n + 1], history[n + 2], n = id, t.done[size], finished, id, n + 2

@@ -218,13 +218,21 @@ pub fn other_shapes() {
 
 pub fn sizes() {
     let small = [50, 200];
-    for (bytes, count, settings) in
-        [(10, 100_000, small), (1000, 100_000, small), (30_000, 20_000, [10, 50]), (1 << 20, 600, [2, 10])]
-    {
+    for (bytes, count, settings) in [
+        (10, 100_000, small),
+        (1000, 100_000, small),
+        (4000, 50_000, small),
+        (30_000, 20_000, [10, 50]),
+        (1 << 20, 600, [2, 10]),
+    ] {
         let param = json!("x".repeat(bytes - 2));
         let ours = Drain::default().rate(&format!("ondue, {bytes} bytes"), count, |_| task("noop", param.clone()));
+        let member = |index| format!(r#"{{"triggerTime":{index},"triggerExecutor":"noop","param":{param}}}"#);
+        let by_zadd = Drain::default()
+            .rate_of(&format!("ondue from ZADD, {bytes} bytes"), count, |world| zadd(world, count, member));
         let theirs = Work { param: &param.to_string(), ..Work::of(count) }.bullmq_drain(&settings);
         ratio(&format!("{bytes} bytes, over the faster BullMQ"), ours, theirs);
+        ratio(&format!("{bytes} bytes from ZADD, over the faster BullMQ"), by_zadd, theirs);
     }
 }
 

@@ -7,14 +7,16 @@ local function mark_running(t, want, holds, size)
   return pack_status(t)
 end
 
--- A simple task has no status, expiry or blob. Those of one want differ only in size and in holding a group, so they
--- share a few statuses, which are kept at the want's numeric keys.
-local function first_status(want, id, spec, holds)
-  local size = footprint(#id + #spec)
-  local kind = holds and -size or size
+-- A simple task has no status and no expiry. Those of one want differ only in size, in holding a group and in having a
+-- blob, so they share a few statuses, which are kept at the want's numeric keys.
+local function first_status(want, id, spec, holds, blob)
+  local size = footprint(#id + #spec + blob)
+  local kind = size + (holds and 1 or 0) + (blob > 0 and 2 or 0)
   local status = want[kind]
   if not status then
-    status = mark_running(blank(''), want, holds, size)
+    local t = blank('')
+    t.annexed = blob > 0
+    status = mark_running(t, want, holds, size)
     want[kind] = status
   end
   return status
