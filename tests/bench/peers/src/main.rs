@@ -30,6 +30,11 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
+/// How many tasks go in one bulk. A thousand large ones would outlast a client's timeout.
+fn bulk_size(param: &Value) -> usize {
+    10_000_000_usize.div_ceil(param.to_string().len()).min(1000)
+}
+
 async fn all_ran(count: usize) {
     while RAN.load(Relaxed) < count {
         tokio::time::sleep(Duration::from_millis(1)).await;
@@ -41,9 +46,7 @@ async fn bullmq(url: String, param: Value, count: usize, concurrency: Option<usi
     let connection = bullmq::options::RedisConnectionOptions { url, ..Default::default() };
     let options = bullmq::QueueOptions { connection: connection.clone(), ..Default::default() };
     let queue = bullmq::Queue::with_options("bench", options).await?;
-    let began = Instant::now();
-    // A bulk of large jobs would outlast the client's timeout.
-    let bulk = 50_000_000_usize.div_ceil(param.to_string().len()).min(1000);
+    let (bulk, began) = (bulk_size(&param), Instant::now());
     for added in (0..count).step_by(bulk) {
         queue
             .add_bulk((added..count.min(added + bulk)).map(|_| bullmq::BulkJob::new("noop", &param)).collect())
@@ -70,9 +73,9 @@ async fn apalis(url: String, param: Value, count: usize, batch: Option<usize>) -
     let config = Config::default().queue("bench").lock_tasks(false).emit_events(false).batch_size(batch.unwrap_or(100));
     let done_set = config.done_jobs_set();
     let mut storage = RedisStorage::new(connection.clone()).with_config(config);
-    let began = Instant::now();
-    for added in (0..count).step_by(1000) {
-        storage.push_bulk(vec![param.clone(); 1000.min(count - added)]).await?;
+    let (bulk, began) = (bulk_size(&param), Instant::now());
+    for added in (0..count).step_by(bulk) {
+        storage.push_bulk(vec![param.clone(); bulk.min(count - added)]).await?;
     }
     if batch.is_none() {
         return Ok(began.elapsed());

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use ondue_tests::process::free_port;
 use ondue_tests::servers::Redis;
+use ondue_tests::world::task;
 use ondue_tests::{World, block_on, ms};
+use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::peers::Work;
@@ -67,6 +69,28 @@ async fn post_singly(port: u16, body: &str, another: impl Fn() -> bool) {
             assert!(socket.read_buf(&mut response).await.unwrap() > 0);
         }
         assert!(response.starts_with(b"HTTP/1.1 201"));
+    }
+}
+
+/// Tasks/s in bulk, beside the faster of the Rust peers.
+pub fn large() {
+    for (bytes, count) in [(1000, 50_000), (30_000, 10_000), (1 << 20, 300)] {
+        let param = json!("x".repeat(bytes - 2));
+        let [ours] = measure(&format!("ondue, the Rust client, {bytes} bytes"), ["tasks/s"], || {
+            let (world, began) = (World::standalone(&[]), Instant::now());
+            for first in (0..count).step_by(100) {
+                world.add_all((first..first + 100).map(|_| task("noop", param.clone())));
+            }
+            let rate = count as f64 / began.elapsed().as_secs_f64();
+            assert_eq!(world.stats().counts.scheduled, count as u64);
+            [rate]
+        });
+        let text = param.to_string();
+        let theirs = ["apalis-add", "bullmq-add"].map(|mode| {
+            let work = Work { param: &text, ..Work::of(count) };
+            measure(&format!("{mode}, {bytes} bytes"), ["tasks/s"], || [work.rust(&Redis::start(&[]), mode, 0)])[0]
+        });
+        ratio(&format!("{bytes} bytes, over the faster peer"), ours, theirs[0].max(theirs[1]));
     }
 }
 

@@ -146,6 +146,10 @@ fn observe(address: &str, finished: &AtomicBool) {
     }
 }
 
+fn member(index: usize, param: &str) -> String {
+    format!(r#"{{"triggerTime":{index},"triggerExecutor":"noop","param":{param}}}"#)
+}
+
 fn zadd(world: &World, count: usize, member: impl Fn(usize) -> String) {
     let mut connection = world.redis().connection().unwrap();
     for first in (0..count).step_by(1000) {
@@ -165,7 +169,7 @@ fn zadd(world: &World, count: usize, member: impl Fn(usize) -> String) {
 pub fn headline() {
     let ours = Drain::default().rate("ondue, 100,000 from add", 100_000, |_| noop());
     let steady = Drain::default().rate("ondue, 500,000 from add, trimming the history", 500_000, |_| noop());
-    let member = |index| format!(r#"{{"triggerTime":{index},"triggerExecutor":"noop","param":{PARAM}}}"#);
+    let member = |index| member(index, PARAM);
     let by_zadd = Drain::default().rate_of("ondue, 100,000 from ZADD", 100_000, |world| zadd(world, 100_000, member));
     let theirs = Work::of(100_000).bullmq_drain(&CONCURRENCIES);
     ratio("100,000 from add, over the faster BullMQ", ours, theirs);
@@ -227,10 +231,11 @@ pub fn sizes() {
     ] {
         let param = json!("x".repeat(bytes - 2));
         let ours = Drain::default().rate(&format!("ondue, {bytes} bytes"), count, |_| task("noop", param.clone()));
-        let member = |index| format!(r#"{{"triggerTime":{index},"triggerExecutor":"noop","param":{param}}}"#);
+        let text = param.to_string();
+        let member = |index| member(index, &text);
         let by_zadd = Drain::default()
             .rate_of(&format!("ondue from ZADD, {bytes} bytes"), count, |world| zadd(world, count, member));
-        let theirs = Work { param: &param.to_string(), ..Work::of(count) }.bullmq_drain(&settings);
+        let theirs = Work { param: &text, ..Work::of(count) }.bullmq_drain(&settings);
         ratio(&format!("{bytes} bytes, over the faster BullMQ"), ours, theirs);
         ratio(&format!("{bytes} bytes from ZADD, over the faster BullMQ"), by_zadd, theirs);
     }
@@ -251,6 +256,8 @@ pub fn at_scale() {
     let spread = |index| NewTask::raw(format!("e{}", index % 1000), noop().param);
     let executors = Drain { executors: 1000, ..plain }.rate("300,000 over 1,000 executors", count, spread);
     let far = Drain { far_from_redis: true, ..plain }.rate("300,000 with 1 ms to Redis", count, |_| noop());
+    let fill = |world: &World| zadd(world, 100_000, |index| member(index, PARAM));
+    Drain { far_from_redis: true, ..plain }.rate_of("100,000 from ZADD with 1 ms to Redis", 100_000, fill);
     let observed = Drain { observed: true, ..plain }.rate("300,000 with a dashboard and a scrape", count, |_| noop());
     for (label, rate) in [
         ("5 million pending", five),

@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 /// 92 bytes.
 const PARAM: &str = r#"{"orderId":1893456789012345,"userId":"u-20481234","action":"cancel-unpaid","amount":1999.95}"#;
 
-const SECTIONS: [(&str, fn()); 13] = [
+const SECTIONS: [(&str, fn()); 14] = [
     ("drain", drain::headline),
     ("reuse", drain::with_reuse),
     ("shapes", drain::other_shapes),
@@ -27,6 +27,7 @@ const SECTIONS: [(&str, fn()); 13] = [
     ("lateness", lateness::headline),
     ("isolation", lateness::beside_trouble),
     ("adding", adding::run),
+    ("adding-large", adding::large),
     ("commands", commands::run),
     ("startup", startup::run),
 ];
