@@ -155,6 +155,45 @@ fn executors_that_spin_or_hang_leave_room_for_another() {
 }
 
 #[test]
+fn forty_executors_with_backlogs_each_get_a_turn_before_any_has_finished() {
+    let world = World::default();
+    world.plugin("noop", "noop", "");
+    let executors: Vec<String> = (0..40).map(|n| format!("e{n}")).collect();
+    for executor in &executors {
+        world.write(&format!("plugins/{executor}.toml"), "component = \"noop.wasm\"");
+    }
+    // Frozen, so that it learns of all the backlogs at once.
+    let daemon = world.daemon(&[]);
+    daemon.process.signal(Signal::STOP);
+    for executor in &executors {
+        world.add_all((0..1000).map(|n| task(executor, json!(0)).id(format!("{executor}-{n}")).due(When::AtMs(n + 1))));
+    }
+    daemon.process.signal(Signal::CONT);
+    assert_eq!(world.drain().done, 40_000);
+    let starts = |n: u32| executors.iter().map(|it| world.show(&format!("{it}-{n}")).started_ms).collect::<Vec<_>>();
+    assert!(starts(0).iter().max() <= starts(999).iter().min());
+}
+
+#[test]
+fn every_slot_can_run_while_as_many_instances_as_may_wait_for_reuse() {
+    let (world, mock) = (World::default(), Mock::default());
+    world.plugin("probe", "probe", "");
+    let names = |prefix: &str, count: usize| (0..count).map(|n| format!("{prefix}{n}")).collect::<Vec<_>>();
+    let (reused, fresh) = (names("reused", 300), names("fresh", 16));
+    for (executors, manifest) in [(&reused, "reuse = 10".into()), (&fresh, mock.grant())] {
+        let manifest = format!("component = \"probe.wasm\"\n{manifest}");
+        executors.iter().for_each(|executor| world.write(&format!("plugins/{executor}.toml"), &manifest));
+    }
+    let _daemon = world.daemon(&["--slots", "16", "--memory-budget", "4GiB"]);
+    world.add_all(reused.iter().map(|executor| task(executor, json!([]))));
+    world.drain();
+    world.add_all(fresh.iter().map(|executor| task(executor, json!([["http", "POST", mock.url("/gate")]]))));
+    mock.wait_for_open(16);
+    mock.open_gate();
+    assert_eq!(world.drain().done, 316);
+}
+
+#[test]
 fn a_backlog_of_heavy_tasks_does_not_time_itself_out() {
     let (world, _daemon) = World::with_probe("attempts = 1\ntimeout = \"3s\"");
     let once = result(&world.run(probe(json!([["now_us"], ["work", 20_000_000], ["now_us"]])), State::Done));
