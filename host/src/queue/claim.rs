@@ -30,7 +30,9 @@ pub struct Want<'a> {
 
 pub struct Claim {
     pub tasks: Vec<Claimed>,
-    /// When the executor next has a task that its rate allows.
+    /// How many were taken from those that were due, with any that expired or were put off.
+    pub taken: usize,
+    /// When the executor next has a task that its rate allows: 0 if it has one already.
     pub next_ms: Option<u64>,
     /// It is paused or at its concurrency, so asking at `next_ms` is of no use.
     pub held_back: bool,
@@ -134,6 +136,7 @@ struct Reply {
     statuses: Vec<(usize, ByteBuf)>,
     next_ms: i64,
     held_back: bool,
+    taken: usize,
 }
 
 #[doc(hidden)]
@@ -147,7 +150,7 @@ impl Queue {
             let claimed = |(id, spec)| Claimed { id, spec, status: ByteBuf::new(), blob: Vec::new() };
             let mut tasks: Vec<_> = reply.ids.into_iter().zip(reply.specs).map(claimed).collect();
             reply.statuses.into_iter().for_each(|(index, status)| tasks[index].status = status);
-            Claim { tasks, next_ms: reply.next_ms.try_into().ok(), held_back: reply.held_back }
+            Claim { tasks, taken: reply.taken, next_ms: reply.next_ms.try_into().ok(), held_back: reply.held_back }
         });
         let mut claims: Vec<_> = claims.collect();
         self.read_blobs(wants, &mut claims).await?;

@@ -1,10 +1,15 @@
 //! When each executor is next worth a claim, and whose turn it is. An entry that is too early costs one empty claim.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
+
+use crate::queue::BATCH_TASKS;
+
+/// Executors with a long backlog come after the others, so that those stay on time, but for no more turns than this.
+const MOST_TURNS_BEFORE_A_LONG_BACKLOG: u64 = 32;
 
 #[derive(Default)]
 pub struct Agenda {
@@ -14,8 +19,7 @@ pub struct Agenda {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
-    /// With the executor's last turn, so that the one that has waited longest is first.
-    Due(u64),
+    Due { long_backlog: bool, last_turn: u64 },
     AtMs(u64),
 }
 
@@ -23,13 +27,33 @@ enum Place {
 struct Entries {
     places: HashMap<Arc<str>, Place>,
     order: BTreeSet<(Place, Arc<str>)>,
-    last_turns: HashMap<Arc<str>, u64>,
+    records: HashMap<Arc<str>, Record>,
     turns: u64,
-    /// The executors whose last turn left due tasks behind.
-    backlogs: HashSet<Arc<str>>,
+    last_turn_of_a_long_backlog: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Record {
+    last_turn: u64,
+    /// How many of its tasks have been taken since it last had no more due.
+    streak: usize,
+}
+
+impl Record {
+    fn has_long_backlog(self) -> bool {
+        self.streak >= BATCH_TASKS
+    }
+
+    fn place_when_due(self) -> Place {
+        Place::Due { long_backlog: self.has_long_backlog(), last_turn: self.last_turn }
+    }
 }
 
 impl Entries {
+    fn record(&self, executor: &str) -> Record {
+        self.records.get(executor).copied().unwrap_or_default()
+    }
+
     fn remove(&mut self, executor: &str) -> Option<Arc<str>> {
         let (executor, place) = self.places.remove_entry(executor)?;
         self.order.take(&(place, executor)).map(|(_, executor)| executor)
@@ -57,8 +81,8 @@ impl Agenda {
         loop {
             match entries.order.range((Place::AtMs(0), Arc::default())..).next().cloned() {
                 Some((Place::AtMs(ms), executor)) if ms <= now_ms => {
-                    let last_turn = entries.last_turns.get(&executor).copied().unwrap_or(0);
-                    entries.put(&executor, Place::Due(last_turn));
+                    let place = entries.record(&executor).place_when_due();
+                    entries.put(&executor, place);
                 }
                 Some((Place::AtMs(ms), _)) => return ms,
                 _ => return u64::MAX,
@@ -68,12 +92,19 @@ impl Agenda {
 
     /// In turn. The agenda may be changed on the way.
     pub(super) fn due(&self) -> impl Iterator<Item = Arc<str>> {
-        let after = |bound: Bound<&(Place, Arc<str>)>| {
+        let entries = self.entries.lock().unwrap();
+        let long_first = entries.turns - entries.last_turn_of_a_long_backlog >= MOST_TURNS_BEFORE_A_LONG_BACKLOG;
+        [long_first, !long_first].into_iter().flat_map(|long_backlog| self.due_with(long_backlog))
+    }
+
+    fn due_with(&self, long_backlog: bool) -> impl Iterator<Item = Arc<str>> {
+        let next = move |from: Bound<&(Place, Arc<str>)>| {
             let entries = self.entries.lock().unwrap();
-            let next = entries.order.range((bound, Bound::Unbounded)).next();
-            next.filter(|(place, _)| matches!(place, Place::Due(_))).cloned()
+            let entry = entries.order.range((from, Bound::Unbounded)).next()?;
+            matches!(entry.0, Place::Due { long_backlog: its, .. } if its == long_backlog).then(|| entry.clone())
         };
-        std::iter::successors(after(Bound::Unbounded), move |last| after(Bound::Excluded(last))).map(|entry| entry.1)
+        let first = next(Bound::Included(&(Place::Due { long_backlog, last_turn: 0 }, Arc::default())));
+        std::iter::successors(first, move |last| next(Bound::Excluded(last))).map(|(_, executor)| executor)
     }
 
     /// Call it before the claim is sent, so that news that comes meanwhile is kept.
@@ -81,26 +112,26 @@ impl Agenda {
         self.entries.lock().unwrap().remove(executor);
     }
 
+    /// Whether its last turn left due tasks behind.
     pub(super) fn has_backlog(&self, executor: &str) -> bool {
-        self.entries.lock().unwrap().backlogs.contains(executor)
+        self.entries.lock().unwrap().record(executor).streak > 0
     }
 
-    /// A claim that got any of an executor's tasks was its turn, so the others come first now.
-    pub(super) fn note_claim(&self, executor: &Arc<str>, got_any: bool, more_is_due: bool) {
+    /// A claim that took any of an executor's tasks was its turn, so the others come first now.
+    pub(super) fn note_claim(&self, executor: &Arc<str>, taken: usize, more_is_due: bool) {
         let mut entries = self.entries.lock().unwrap();
-        if !more_is_due {
-            entries.backlogs.remove(executor);
-        } else if got_any {
-            entries.backlogs.insert(executor.clone());
+        let mut record = entries.record(executor);
+        if taken > 0 {
+            entries.turns += 1;
+            record.last_turn = entries.turns;
+            if record.has_long_backlog() {
+                entries.last_turn_of_a_long_backlog = entries.turns;
+            }
         }
-        if !got_any {
-            return;
-        }
-        entries.turns += 1;
-        let turn = entries.turns;
-        entries.last_turns.insert(executor.clone(), turn);
-        if matches!(entries.places.get(executor), Some(Place::Due(_))) {
-            entries.put(executor, Place::Due(turn));
+        record.streak = if more_is_due { record.streak.saturating_add(taken) } else { 0 };
+        entries.records.insert(executor.clone(), record);
+        if matches!(entries.places.get(executor), Some(Place::Due { .. })) {
+            entries.put(executor, record.place_when_due());
         }
     }
 }
@@ -110,6 +141,22 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_long_backlog_comes_last_but_not_for_ever() {
+        let (agenda, long, timely) = (Agenda::default(), Arc::from("long"), Arc::from("timely"));
+        let first_after = |executor, taken, more_is_due| {
+            agenda.note_claim(executor, taken, more_is_due);
+            ["long", "timely"].iter().for_each(|executor| agenda.expect(executor, 0));
+            agenda.advance(0);
+            agenda.due().next().unwrap()
+        };
+        first_after(&long, BATCH_TASKS, true);
+        assert_eq!(first_after(&long, BATCH_TASKS, true), timely);
+        (1..MOST_TURNS_BEFORE_A_LONG_BACKLOG).for_each(|_| assert_eq!(first_after(&timely, 1, false), timely));
+        assert_eq!(first_after(&timely, 1, false), long);
+        assert_eq!(first_after(&long, BATCH_TASKS, true), timely);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
@@ -127,7 +174,7 @@ mod tests {
                         times[index] = u64::MAX;
                     }
                     1 => {
-                        agenda.note_claim(&names[index], true, true);
+                        agenda.note_claim(&names[index], 1, true);
                         turns[index] = now;
                     }
                     _ => {

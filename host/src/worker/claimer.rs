@@ -24,8 +24,8 @@ impl Worker {
             room_made.as_mut().enable();
             let may_ask = unanswered.len() < self.calls_at_once();
             let next_ms = self.agenda.advance(self.clock.now_ms());
-            let due = if may_ask { self.agenda.due().take(MOST_OFFERS).count() } else { 0 };
-            let offers = if due > 0 { self.offers_for_due(due) } else { Vec::new() };
+            let any_due = may_ask && self.agenda.due().next().is_some();
+            let offers = if any_due { self.offers_for_due() } else { Vec::new() };
             if !offers.is_empty() {
                 unanswered.push(self.timed(self.claim(offers)));
                 continue;
@@ -34,18 +34,19 @@ impl Worker {
                 Some(answered) = unanswered.next() => answered?,
                 () = self.clock.approach(next_ms), if may_ask => {}
                 () = self.agenda.changed.notified(), if may_ask => {}
-                () = room_made, if due > 0 => {}
+                () = room_made, if any_due => {}
                 () = stop.cancelled() => {}
             }
         }
         unanswered.try_collect().await
     }
 
-    /// The room is spread over the `due` executors, so that many with a task each take few calls. One with a backlog
+    /// The room is spread over the executors that are due, so that many with a task each take few calls. One with a backlog
     /// is offered a whole batch, since each executor in a call costs Redis as much as several tasks.
-    fn offers_for_due(&self, due: usize) -> Vec<Offer> {
+    fn offers_for_due(&self) -> Vec<Offer> {
         let plugins = self.plugins.borrow().clone();
-        let share = self.room_for_a_call().div_ceil(due).min(BATCH_TASKS);
+        let sharers = self.agenda.due().take(MOST_OFFERS).filter(|executor| !self.agenda.has_backlog(executor)).count();
+        let share = self.room_for_a_call().div_ceil(sharers.max(1)).min(BATCH_TASKS);
         let loaded = self.agenda.due().filter_map(|executor| {
             let plugin = plugins.serving(&executor);
             if plugin.is_none() {
@@ -80,8 +81,7 @@ impl Worker {
             if let Some(next_ms) = next_ms {
                 self.agenda.expect(&executor, next_ms);
             }
-            let more_is_due = next_ms.is_some_and(|ms| ms <= self.clock.now_ms());
-            self.agenda.note_claim(&executor, !claim.tasks.is_empty(), more_is_due);
+            self.agenda.note_claim(&executor, claim.taken, next_ms == Some(0));
             let tasks = claim.tasks.into_iter().map(|task| (task.id.clone(), task.open(&self.name, &executor)));
             self.start(offer, tasks.collect());
         }

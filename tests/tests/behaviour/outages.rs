@@ -121,7 +121,9 @@ fn a_claim_that_is_lost_before_its_large_param_is_read_does_not_run_the_task_tha
     let daemon = world.daemon(&["--redis", &proxy.url(), "--lease", "1s"]);
     let large = |word: &str| probe(json!([["log", word], ["value", "x".repeat(5000)]])).id("t");
     let replace = || {
-        until("the lease to be reaped", || block_on(world.queue.reap(now_ms())).unwrap().1 == 1);
+        until("the lease to be reaped", || {
+            block_on(world.queue.reap(now_ms())).is_ok() && world.show("t").lost_leases == 1
+        });
         world.add(large("early").replace().due(HOUR));
     };
     proxy.hold("HMGET\r\n$13\r\n{ondue}:blobs", || _ = world.add(large("first")), replace);

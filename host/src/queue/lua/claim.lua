@@ -1,7 +1,8 @@
 -- Claims due tasks for some executors, within their limits. Each executor's tasks share one token and lease.
 -- request: lease_ms, wants
--- reply:   for each want {ids, specs, statuses, next, held back}. All but simple first attempts have a status, as
---          {index, status}. `next` is when to ask again, or -1. The caller reads the blobs.
+-- reply:   for each want {ids, specs, statuses, next, held back, taken}. All but simple first attempts have a status,
+--          as {index, status}. `next` is when to ask again: 0 for at once, -1 for never. `taken` also counts the tasks
+--          that expired or were put off. The caller reads the blobs.
 
 local LANE_WIDTH = { [SUSPECTS] = 4, [CONFLICTS] = 1 }
 -- A group that its rate holds is looked at again this soon, in case the manifest has changed.
@@ -116,6 +117,7 @@ local function take(want, got, most)
     return
   end
   call('ZREMRANGEBYRANK', due, '0', decimal(#ids - 1))
+  got.taken = got.taken + #ids
 
   local writes, n, got_ids, got_specs = {}, 0, got.ids, got.specs
   for i, id in ipairs(ids) do
@@ -153,7 +155,7 @@ end
 local function claim(want, got)
   local executor, room = want.executor, math.min(want.most, tasks_left)
   if room <= 0 or bytes_left <= 0 then
-    return now, false
+    return 0, false
   end
   local free = is_paused(executor) and 0 or math.huge
   if want.concurrency then
@@ -167,18 +169,19 @@ local function claim(want, got)
   -- A line that lets several run shows them one at a time.
   for _ = 1, room > 0 and MOST_ROUNDS or 0 do
     got.has_more = false
-    take(want, got, room - #got.ids)
-    if not got.has_more or #got.ids >= room or bytes_left <= 0 then
+    take(want, got, room - got.taken)
+    if not got.has_more or got.taken >= room or bytes_left <= 0 then
       break
     end
   end
 
   local claimed = #got.ids
-  tasks_left = tasks_left - claimed
+  tasks_left = tasks_left - got.taken
   open_claim(want, got.ids)
   local head = publish_head(executor)
   local not_before = want.rate and spend(executor, want.rate, from, claimed) or 0
-  return head < 0 and head or math.max(head, not_before), claimed >= free
+  local next_time = math.max(head, not_before)
+  return head < 0 and head or next_time > now and next_time or 0, claimed >= free
 end
 
 -- The reply to this token was lost: give the same tasks again.
@@ -194,13 +197,13 @@ local function repeat_claim(want, got, record)
   end
   tasks_left = tasks_left - #ids
   write('ZADD', key.leases, decimal(now + request.lease_ms), want.token)
-  return now, false
+  return 0, false
 end
 
 local answers = {}
 for i, record in ipairs(earlier_claims(request.wants)) do
-  local got = { ids = {}, specs = {}, statuses = {} }
+  local got = { ids = {}, specs = {}, statuses = {}, taken = 0 }
   local next_time, held_back = (record and repeat_claim or claim)(request.wants[i], got, record)
-  answers[i] = { got.ids, got.specs, got.statuses, next_time, held_back }
+  answers[i] = { got.ids, got.specs, got.statuses, next_time, held_back, got.taken }
 end
 return reply(answers)

@@ -10,7 +10,7 @@ use ondue_tests::{World, block_on, ms};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::peers::Work;
+use crate::peers::{Work, fastest};
 use crate::rounds::{measure, ratio};
 use crate::{PARAM, load, noop};
 
@@ -90,7 +90,7 @@ pub fn large() {
             let work = Work { param: &text, ..Work::of(count) };
             measure(&format!("{mode}, {bytes} bytes"), ["tasks/s"], || [work.rust(&Redis::start(&[]), mode, 0)])[0]
         });
-        ratio(&format!("{bytes} bytes, over the faster peer"), ours, theirs[0].max(theirs[1]));
+        ratio(&format!("{bytes} bytes, over the faster peer"), ours, fastest(theirs));
     }
 }
 

@@ -221,13 +221,13 @@ pub fn other_shapes() {
 }
 
 pub fn sizes() {
-    let small = [50, 200];
+    let small = &CONCURRENCIES[..];
     for (bytes, count, settings) in [
         (10, 100_000, small),
         (1000, 100_000, small),
-        (4000, 50_000, small),
-        (30_000, 20_000, [10, 50]),
-        (1 << 20, 600, [2, 10]),
+        (4000, 50_000, &[50, 200]),
+        (30_000, 20_000, &[10, 50]),
+        (1 << 20, 600, &[2, 10]),
     ] {
         let param = json!("x".repeat(bytes - 2));
         let ours = Drain::default().rate(&format!("ondue, {bytes} bytes"), count, |_| task("noop", param.clone()));
@@ -235,7 +235,7 @@ pub fn sizes() {
         let member = |index| member(index, &text);
         let by_zadd = Drain::default()
             .rate_of(&format!("ondue from ZADD, {bytes} bytes"), count, |world| zadd(world, count, member));
-        let theirs = Work { param: &text, ..Work::of(count) }.bullmq_drain(&settings);
+        let theirs = Work { param: &text, ..Work::of(count) }.bullmq_drain(settings);
         ratio(&format!("{bytes} bytes, over the faster BullMQ"), ours, theirs);
         ratio(&format!("{bytes} bytes from ZADD, over the faster BullMQ"), by_zadd, theirs);
     }

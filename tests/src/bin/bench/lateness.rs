@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ondue::{Cursor, Filter, State, When};
+use ondue::{Cursor, Filter, NewTask, State, When};
 use ondue_tests::mock::Mock;
 use ondue_tests::servers::Redis;
 use ondue_tests::world::{probe, result, task};
@@ -92,8 +92,16 @@ pub fn headline() {
         let theirs = measure(&format!("BullMQ for Node on a Redis with hz 500, {rate}/s"), UNITS, || {
             spread(Work::of(rate * SECONDS).node(&Redis::start(&["--hz", "500"]), "lateness", rate))
         });
-        ratio(&format!("the worse p50 at {rate}/s, over BullMQ's"), ours[0][0].max(ours[1][0]), theirs[0]);
-        ratio(&format!("the worse p99 at {rate}/s, over BullMQ's"), ours[0][1].max(ours[1][1]), theirs[1]);
+        ratio(
+            &format!("p50 at {rate}/s, the worse of add and ZADD, over BullMQ's"),
+            ours[0][0].max(ours[1][0]),
+            theirs[0],
+        );
+        ratio(
+            &format!("p99 at {rate}/s, the worse of add and ZADD, over BullMQ's"),
+            ours[0][1].max(ours[1][1]),
+            theirs[1],
+        );
     }
 }
 
@@ -121,6 +129,12 @@ pub fn beside_trouble() {
     let has_backlog = |world: &World| world.stats().counts.scheduled > 0;
     let million = |world: &World| load(world, 1_000_000, |_| noop());
     beside("executor B while A drains a million", "", Way::Add, million, has_backlog);
+    let spread = |world: &World| {
+        (0..200).for_each(|index| world.write(&format!("plugins/e{index}.toml"), "component = \"noop.wasm\""));
+        world.redis().run(("SADD", world.key("paused"), (0..200).map(|index| format!("e{index}")).collect::<Vec<_>>()));
+        load(world, 1_000_000, |index| NewTask::raw(format!("e{}", index % 200), noop().param));
+    };
+    beside("executor B while 200 others drain a million", "", Way::Add, spread, has_backlog);
     let hanging = |world: &World| load(world, 100_000, |_| task("other", hang.clone()));
     beside("executor B while A holds 100,000 for a hanging endpoint", &grant, Way::Add, hanging, has_backlog);
     let spinning = |world: &World| load(world, 5000, |_| task("other", json!([["spin"]])));

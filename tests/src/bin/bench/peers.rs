@@ -45,7 +45,7 @@ impl Work<'_> {
     /// The faster of the two BullMQs.
     pub fn bullmq_drain(self, settings: &[usize]) -> f64 {
         let label = format!("BullMQ for Rust, {} bytes, concurrency", self.param.len());
-        best(&label, settings, |redis, n| self.rust(redis, "bullmq-drain", n)).max(self.node_drain(settings))
+        fastest([best(&label, settings, |redis, n| self.rust(redis, "bullmq-drain", n)), self.node_drain(settings)])
     }
 }
 
@@ -57,5 +57,11 @@ pub fn best(label: &str, settings: &[usize], rate: impl Fn(&Redis, usize) -> f64
     let each = settings
         .iter()
         .map(|setting| measure(&format!("{label} {setting}"), ["tasks/s"], || [rate(&Redis::start(&[]), *setting)])[0]);
-    each.fold(f64::NAN, f64::max)
+    fastest(each)
+}
+
+/// Unknown if any was skipped.
+pub fn fastest(rates: impl IntoIterator<Item = f64>) -> f64 {
+    // In this order, NaN comes after every number.
+    rates.into_iter().max_by(f64::total_cmp).expect("a rate")
 }
