@@ -41,8 +41,8 @@ impl Worker {
         unanswered.try_collect().await
     }
 
-    /// The room is spread over the executors that are due, so that many with a task each take few calls. One with a backlog
-    /// is offered a whole batch, since each executor in a call costs Redis as much as several tasks.
+    /// The room is spread over the executors that are due, so that many with a task each take few calls. One with a
+    /// backlog is offered a whole batch, since each executor in a call costs Redis as much as several tasks.
     fn offers_for_due(&self) -> Vec<Offer> {
         let plugins = self.plugins.borrow().clone();
         let sharers = self.agenda.due().take(MOST_OFFERS).filter(|executor| !self.agenda.has_backlog(executor)).count();

@@ -118,12 +118,13 @@ fn a_lost_reply_orphans_no_claim_and_doubles_no_settlement() {
 #[test]
 fn a_claim_that_is_lost_before_its_large_param_is_read_does_not_run_the_task_that_replaced_it() {
     let (world, proxy, _) = behind_proxy();
-    let daemon = world.daemon(&["--redis", &proxy.url(), "--lease", "1s"]);
+    let daemon = world.daemon(&["--redis", &proxy.url(), "--lease", "10m"]);
     let large = |word: &str| probe(json!([["log", word], ["value", "x".repeat(5000)]])).id("t");
     let replace = || {
-        until("the lease to be reaped", || {
-            block_on(world.queue.reap(now_ms())).is_ok() && world.show("t").lost_leases == 1
-        });
+        // The lease is ended by hand, since the daemon would send its read again before that.
+        let token: Vec<String> = world.redis().call(("ZRANGE", world.key("leases"), 0, -1));
+        world.redis().run(("ZADD", world.key("leases"), 0, token));
+        assert_eq!(block_on(world.queue.reap(now_ms())).unwrap(), (1, 1));
         world.add(large("early").replace().due(HOUR));
     };
     proxy.hold("HMGET\r\n$13\r\n{ondue}:blobs", || _ = world.add(large("first")), replace);
