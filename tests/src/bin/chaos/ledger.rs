@@ -60,9 +60,19 @@ impl Ledger {
         }
     }
 
+    /// One `param` in ten is large enough to be stored apart.
+    fn param(&self, id: &str) -> Value {
+        let mut steps = self.steps.clone();
+        if id.ends_with('7') {
+            steps.as_array_mut().unwrap().push(json!(["before_attempt", 0, "x".repeat(3000)]));
+        }
+        steps
+    }
+
     fn add(&self, tasks: &[(String, u64)], by_zadd: bool) -> bool {
         if let Some(client) = self.plain.as_ref().filter(|_| by_zadd) {
-            let member = |id| json!({ "triggerExecutor": "probe", "taskId": id, "param": self.steps }).to_string();
+            let member =
+                |id: &str| json!({ "triggerExecutor": "probe", "taskId": id, "param": self.param(id) }).to_string();
             let members: Vec<_> = tasks.iter().map(|(id, due)| (due, member(id))).collect();
             return client
                 .get_connection()
@@ -70,7 +80,7 @@ impl Ledger {
                 .is_ok();
         }
         let task = |(index, (id, due)): (usize, &(String, u64))| {
-            let task = probe(self.steps.clone()).id(id).due(When::AtMs(*due));
+            let task = probe(self.param(id)).id(id).due(When::AtMs(*due));
             if index < 5 { task.group(format!("group-{}", due % 500)) } else { task }
         };
         block_on(self.queue.add_all(&tasks.iter().enumerate().map(task).collect::<Vec<_>>())).is_ok()
