@@ -190,7 +190,10 @@ impl World {
             files.filter(is_plugin).map(|path| path.with_extension("")).collect();
         until("the daemon to load its plugins", || {
             assert!(daemon.process.is_alive(), "the daemon exited");
-            self.report(&daemon).is_some_and(|plugins| plugins.len() >= executors.len())
+            let is_ready = |plugins: Vec<PluginReport>| {
+                plugins.len() >= executors.len() && !plugins.iter().any(PluginReport::is_loading)
+            };
+            self.report(&daemon).is_some_and(is_ready)
         });
         daemon
     }

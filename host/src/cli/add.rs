@@ -124,6 +124,12 @@ pub fn read_param(argument: Option<String>) -> anyhow::Result<Box<RawValue>> {
     crate::task::json("param", text).map_err(|error| anyhow!("{error}{hint}"))
 }
 
+/// The executors whose plugin serves, or is loading, on any of the daemons.
+pub fn served_now_or_soon(daemons: &[crate::Daemon]) -> BTreeSet<&str> {
+    let plugins = daemons.iter().flat_map(|daemon| &daemon.plugins);
+    plugins.filter(|plugin| plugin.digest.is_some() || plugin.is_loading()).map(|plugin| &*plugin.executor).collect()
+}
+
 /// A task for an absent plugin waits, which is right during a deployment and a surprise after a typo.
 pub async fn warn_of_unserved(queue: &Queue, executors: &BTreeSet<String>) {
     let Ok(daemons) = queue.daemons().await else { return };
@@ -134,8 +140,7 @@ pub async fn warn_of_unserved(queue: &Queue, executors: &BTreeSet<String>) {
         ));
     }
     let plugins = daemons.iter().flat_map(|daemon| &daemon.plugins);
-    let served: BTreeSet<&str> =
-        plugins.clone().filter(|plugin| plugin.digest.is_some()).map(|plugin| plugin.executor.as_str()).collect();
+    let served = served_now_or_soon(&daemons);
     for executor in executors.iter().filter(|executor| !served.contains(executor.as_str())) {
         let hint = match print::nearest(executor, served.iter().copied()) {
             _ if plugins.clone().any(|plugin| plugin.executor == *executor) => {

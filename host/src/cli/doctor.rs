@@ -1,7 +1,5 @@
 //! `ondue doctor`: what is wrong with Redis, the queues and the plugins, and what to do about it.
 
-use std::collections::BTreeSet;
-
 use serde::Serialize;
 
 use super::print::{self, Format};
@@ -100,12 +98,11 @@ async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()
         0 => findings.add(Level::Warning, "no daemon serves it: start one with `ondue run`".into()),
         live => findings.add(Level::Ok, format!("{} live", print::count(live, "daemon"))),
     }
-    let plugins = || daemons.iter().flat_map(|daemon| daemon.plugins.iter().map(move |plugin| (daemon, plugin)));
-    for (daemon, error) in plugins().filter_map(|(daemon, plugin)| Some((daemon, plugin.error.as_ref()?))) {
+    let plugins = daemons.iter().flat_map(|daemon| daemon.plugins.iter().map(move |plugin| (daemon, plugin)));
+    for (daemon, error) in plugins.filter_map(|(daemon, plugin)| Some((daemon, plugin.error.as_ref()?))) {
         findings.add(Level::Problem, format!("a plugin does not load on {}: {error}", daemon.id));
     }
-    let served: BTreeSet<&str> =
-        plugins().filter(|(_, plugin)| plugin.digest.is_some()).map(|(_, plugin)| plugin.executor.as_str()).collect();
+    let served = super::add::served_now_or_soon(&daemons);
     for (name, executor) in &stats.executors {
         let pending = executor.counts.scheduled + executor.counts.incoming;
         if pending > 0 && !daemons.is_empty() && !served.contains(name.as_str()) {

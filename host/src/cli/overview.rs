@@ -97,7 +97,8 @@ fn plugin_rows(daemon: &Daemon) -> Vec<[String; 5]> {
         return vec![[daemon.id.clone(), "(no plugins)".into(), String::new(), String::new(), String::new()]];
     }
     let row = |plugin: &crate::PluginReport| {
-        let digest = plugin.digest.as_deref().map_or("not loaded".into(), print::short_digest);
+        let absent = if plugin.is_loading() { "loading" } else { "not loaded" };
+        let digest = plugin.digest.as_deref().map_or(absent.into(), print::short_digest);
         [
             daemon.id.clone(),
             plugin.executor.clone(),

@@ -29,6 +29,7 @@ pub struct Plugins {
     pub first_scan_done: bool,
 }
 
+/// It neither serves nor has an error while its first files are loading.
 #[derive(Default, Clone)]
 pub struct Entry {
     /// The last version that loaded.

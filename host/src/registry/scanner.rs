@@ -98,10 +98,11 @@ impl Scanner {
     /// Returns the plugins if they have changed, and how soon to look again if files are settling.
     pub fn scan(&mut self) -> (Option<Plugins>, Option<Duration>) {
         let Some(present) = self.names() else { return (None, Some(SETTLE)) };
+        let known = self.executors.len();
         for name in &present {
             self.executors.entry(name.clone()).or_default();
         }
-        let (mut changed, mut again) = (false, None::<Duration>);
+        let (mut changed, mut again) = (self.executors.len() > known, None::<Duration>);
         self.executors.retain(|name, executor| {
             executor.look(&self.dir, name, self.scanned_before);
             if !present.contains(name) {
@@ -132,11 +133,7 @@ impl Scanner {
         if !self.first_scan_done && self.executors.values().all(|executor| executor.changed_at.is_none()) {
             (self.first_scan_done, changed) = (true, true);
         }
-        let judged = self
-            .executors
-            .iter()
-            .filter(|(_, executor)| executor.entry.serving.is_some() || executor.entry.error.is_some());
-        let entries = judged.map(|(name, executor)| (name.clone(), executor.entry.clone()));
+        let entries = self.executors.iter().map(|(name, executor)| (name.clone(), executor.entry.clone()));
         (changed.then(|| Plugins { entries: entries.collect(), first_scan_done: self.first_scan_done }), again)
     }
 

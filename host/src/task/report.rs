@@ -26,13 +26,20 @@ pub struct Daemon {
 #[non_exhaustive]
 pub struct PluginReport {
     pub executor: String,
-    /// The SHA-256 of the component that serves, if one does.
+    /// The SHA-256 of the component that serves, if one does. With no error either, the plugin is still loading.
     pub digest: Option<String>,
     /// Why the files now in the directory did not load.
     pub error: Option<String>,
     pub concurrency: Option<u32>,
     pub rate: Option<String>,
     pub grants: Vec<String>,
+}
+
+impl PluginReport {
+    /// Its files are new to the daemon, which has yet to serve or refuse them.
+    pub fn is_loading(&self) -> bool {
+        self.digest.is_none() && self.error.is_none()
+    }
 }
 
 /// Why a due task has not started.

@@ -152,7 +152,7 @@ fn metrics_count_what_happened_with_bounded_labels() {
     world.run(probe(json!([["panic", "x"]])), State::Dead);
     world.add_all((0..50).map(|n| task(&format!("made-up-{n}"), json!(1)).due(When::AtMs(now_ms() - 100_000))));
     world.write("plugins/broken.wasm", "x");
-    world.wait_for_plugin(&api.daemon, "broken", |_| true);
+    world.wait_for_plugin(&api.daemon, "broken", |plugin| plugin.error.is_some());
     let text = api.client.get(api.url("/metrics")).send().unwrap().text().unwrap();
     assert_has!(
         text,

@@ -68,6 +68,11 @@ fn watch_builds_each_save_of_an_example_and_a_failed_build_changes_nothing() {
     world.write("sale/src/lib.rs", source.replace("starting {", "opening {"));
     builds(3);
     assert_has!(trial(), "opening p");
+
+    // The watcher's own output may be kept in the project.
+    ["sale/nohup.out", "sale/build.log"].into_iter().for_each(|output| world.write(output, "Built"));
+    std::thread::sleep(ms(1500));
+    assert_eq!(watch.log().matches("Waiting for a save").count(), 3);
 }
 
 #[test]

@@ -118,3 +118,22 @@ fn the_go_and_c_examples_reach_every_outcome() {
         assert_eq!(world.redis().call::<u64>(("HGET", world.key("state"), format!("{language}\0runs"))), 2);
     }
 }
+
+#[test]
+fn a_plugin_that_is_still_compiling_is_shown_as_loading_and_not_as_missing() {
+    let world = World::default();
+    // With an empty cache, Python takes many times longer to compile than these commands take to run.
+    let daemon = world.daemon(&["--cache-dir", "cache"]);
+    world.plugin("hello", "python/noop", "");
+    world.wait_for_plugin(&daemon, "hello", |plugin| plugin.is_loading());
+
+    let added = world.ondue(&["add", "hello", "1"]).exits(0);
+    assert_eq!(added.stderr, "");
+    assert_has!(world.ondue(&["plugins"]).stdout, "hello     loading");
+    std::fs::create_dir(world.path("none")).unwrap();
+    let findings = world.ondue(&["doctor", "--plugins", "none"]).stdout;
+    assert!(findings.contains("1 daemon live") && !findings.contains("no plugin:"), "{findings}");
+
+    let is_done = || (world.show(added.stdout.trim()).state == State::Done).then_some(());
+    ondue_tests::within(ms(300_000), "the task to run", is_done);
+}

@@ -23,7 +23,7 @@ export function daemons() {
   const card = (/** @type {import("./api.js").Daemon} */ { id, version, started_ms, plugins }) => {
     const rows = plugins.map(({ executor, digest, concurrency, rate, grants, error }) => [
       executor,
-      shortDigest(digest) ?? "not loaded",
+      shortDigest(digest) ?? (error ? "not loaded" : "loading"),
       [concurrency && `${concurrency} at once`, rate].filter(Boolean).join(", "),
       el("div", "", el("div", "soft", grants.join(", ")), error && el("div", "red", error)),
     ]);

@@ -131,7 +131,8 @@ function executorRow(name, stats, plugins, now) {
   const error = plugins.find((plugin) => plugin.error)?.error;
   const status = stats?.paused ? badge("paused", "amber")
     : error ? badge("load error", "red")
-    : digests.length === 0 ? badge("no plugin", "red")
+    : plugins.length === 0 ? badge("no plugin", "red")
+    : digests.length === 0 ? badge("loading", "amber")
     : stats?.waiting ? badge(`waits: ${stats.waiting}`, "amber")
     : badge("serving", "done");
   const grants = [...new Set(plugins.flatMap((plugin) => plugin.grants))].join(", ");

@@ -66,7 +66,7 @@ impl Build {
 fn sources(dir: &Path, plugins: &Path) -> Vec<(PathBuf, Option<SystemTime>)> {
     let is_made = |name: &str| {
         name.starts_with('.')
-            || name.ends_with(".log")
+            || [".log", ".out"].iter().any(|ending| name.ends_with(ending))
             || ["target", "dist", "node_modules", "__pycache__", "Cargo.lock", "package-lock.json"].contains(&name)
     };
     let entries =
