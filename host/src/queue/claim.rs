@@ -32,9 +32,9 @@ pub struct Claim {
     pub tasks: Vec<Claimed>,
     /// How many were taken from those that were due, with any that expired or were put off.
     pub taken: usize,
-    /// When the executor next has a task that its rate allows: 0 if it has one already.
+    /// When the executor next has a task that may start, if that is known: 0 if it has one already.
     pub next_ms: Option<u64>,
-    /// It is paused or at its concurrency, so asking at `next_ms` is of no use.
+    /// A pause or a limit lets none start before then, whatever is added.
     pub held_back: bool,
 }
 

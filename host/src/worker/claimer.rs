@@ -76,12 +76,7 @@ impl Worker {
         let claims = persist("claim tasks", || self.queue.claim(&wants, self.settings.lease)).await?;
         for (offer, claim) in offers.into_iter().zip(claims) {
             let executor = offer.plugin.executor.clone();
-            // A held-back executor is tried again at this daemon's next settlement for it, or its next glance.
-            let next_ms = claim.next_ms.filter(|_| !claim.held_back);
-            if let Some(next_ms) = next_ms {
-                self.agenda.expect(&executor, next_ms);
-            }
-            self.agenda.note_claim(&executor, claim.taken, next_ms == Some(0));
+            self.agenda.note_claim(&executor, &claim, self.clock.now_ms());
             let tasks = claim.tasks.into_iter().map(|task| (task.id.clone(), task.open(&self.name, &executor)));
             self.start(offer, tasks.collect());
         }

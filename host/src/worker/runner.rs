@@ -53,7 +53,7 @@ pub struct Runner {
     pushed: Notify,
     /// Claimed and not yet started.
     waiting: AtomicUsize,
-    /// How many tasks have lately been started, and how long that kept a thread. Each turn fades those before it.
+    /// How many tasks have lately been started, and how long tasks kept a thread. A turn that starts any fades both.
     pace: Mutex<(f64, Duration)>,
     runners: Arc<Runners>,
     metrics: ExecutorMetrics,
@@ -145,8 +145,11 @@ impl Runner {
         let mut running = FuturesUnordered::new();
         let mut crowded_until = Instant::now();
         loop {
-            let began = Instant::now();
-            while !running.is_empty() && running.next().now_or_never().is_some() && began.elapsed() < TURN {}
+            if !running.is_empty() {
+                let began = Instant::now();
+                while matches!(running.next().now_or_never(), Some(Some(()))) && began.elapsed() < TURN {}
+                self.pace.lock().unwrap().1 += began.elapsed();
+            }
 
             let began = Instant::now();
             let (mut now, mut started) = (began, 0);

@@ -125,7 +125,7 @@ impl Worker {
                 || ended.history.conflicts > 0
                 || plugin.limits.concurrency.is_some();
             if made_way && woken.as_ref() != Some(&plugin.executor) {
-                self.agenda.expect(&plugin.executor, 0);
+                self.agenda.make_way(&plugin.executor);
                 woken = Some(plugin.executor.clone());
             }
             self.let_go(&ended.lease);

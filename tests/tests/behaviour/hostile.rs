@@ -155,41 +155,6 @@ fn executors_that_spin_or_hang_leave_room_for_another() {
 }
 
 #[test]
-fn forty_executors_with_backlogs_each_get_a_turn_before_any_has_finished() {
-    let world = World::default();
-    world.plugin("noop", "noop", "");
-    let executors: Vec<String> = (0..40).map(|n| format!("e{n}")).collect();
-    for executor in &executors {
-        world.write(&format!("plugins/{executor}.toml"), "component = \"noop.wasm\"");
-    }
-    // Frozen, so that it learns of all the backlogs at once.
-    let daemon = world.daemon(&[]);
-    daemon.process.signal(Signal::STOP);
-    for executor in &executors {
-        world.add_all((0..1000).map(|n| task(executor, json!(0)).id(format!("{executor}-{n}")).due(When::AtMs(n + 1))));
-    }
-    daemon.process.signal(Signal::CONT);
-    assert_eq!(world.drain().done, 40_000);
-    let starts = |n: u32| executors.iter().map(|it| world.show(&format!("{it}-{n}")).started_ms).collect::<Vec<_>>();
-    assert!(starts(0).iter().max() <= starts(999).iter().min());
-}
-
-#[test]
-fn executors_whose_backlogs_have_expired_leave_turns_for_another() {
-    let world = World::default();
-    ["a", "b", "c", "timely"].iter().for_each(|executor| world.plugin(executor, "noop", ""));
-    let daemon = world.daemon(&["--slots", "64"]);
-    world.run(task("timely", json!(0)), State::Done);
-    daemon.process.signal(Signal::STOP);
-    let expired = |n: u64| task(["a", "b", "c"][n as usize % 3], json!(0)).due(When::AtMs(n + 1)).expires(ms(1));
-    let backlog = world.add_all((0..30_000).map(expired));
-    let timely = world.add(task("timely", json!(0)));
-    daemon.process.signal(Signal::CONT);
-    assert_eq!(world.drain().dead, 30_000);
-    assert!(world.show(&timely).started_ms < world.show(&backlog[20_000].id).finished_ms);
-}
-
-#[test]
 fn every_slot_can_run_while_as_many_instances_as_may_wait_for_reuse() {
     let (world, mock) = (World::default(), Mock::default());
     world.plugin("probe", "probe", "");

@@ -26,6 +26,7 @@ mod secrets;
 mod settings;
 mod task_files;
 mod topologies;
+mod turns;
 
 mod prelude {
     pub use ondue::{Addition, Change, NewTask, State, Task, Waiting, When};

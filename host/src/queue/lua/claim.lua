@@ -1,8 +1,9 @@
 -- Claims due tasks for some executors, within their limits. Each executor's tasks share one token and lease.
 -- request: lease_ms, wants
 -- reply:   for each want {ids, specs, statuses, next, held back, taken}. All but simple first attempts have a status,
---          as {index, status}. `next` is when to ask again: 0 for at once, -1 for never. `taken` also counts the tasks
---          that expired or were put off. The caller reads the blobs.
+--          as {index, status}. `next` is when to ask again: 0 for at once, -1 if unknown. Held back, nothing
+--          may start before then. `taken` also counts the tasks that expired or were put off. The caller reads the
+--          blobs.
 
 local LANE_WIDTH = { [SUSPECTS] = 4, [CONFLICTS] = 1 }
 -- A group that its rate holds is looked at again this soon, in case the manifest has changed.
@@ -153,10 +154,7 @@ local function publish_head(executor)
 end
 
 local function claim(want, got)
-  local executor, room = want.executor, math.min(want.most, tasks_left)
-  if room <= 0 or bytes_left <= 0 then
-    return 0, false
-  end
+  local executor = want.executor
   local free = is_paused(executor) and 0 or math.huge
   if want.concurrency then
     free = math.min(free, want.concurrency - (tonumber(call('HGET', key.counts, RUNNING .. ':' .. executor)) or 0))
@@ -165,7 +163,11 @@ local function claim(want, got)
   if want.rate then
     allowed, from = allowance(executor, want.rate)
   end
-  room = math.min(room, free, allowed)
+  -- A held executor is told so even when the batch is used up, or it would ask again at once.
+  if (tasks_left <= 0 or bytes_left <= 0) and math.min(free, allowed) > 0 then
+    return 0, false
+  end
+  local room = math.min(want.most, tasks_left, free, allowed)
   -- A line that lets several run shows them one at a time.
   for _ = 1, room > 0 and MOST_ROUNDS or 0 do
     got.has_more = false
@@ -180,8 +182,11 @@ local function claim(want, got)
   open_claim(want, got.ids)
   local head = publish_head(executor)
   local not_before = want.rate and spend(executor, want.rate, from, claimed) or 0
+  if head < 0 or claimed >= free then
+    return -1, claimed >= free
+  end
   local next_time = math.max(head, not_before)
-  return head < 0 and head or next_time > now and next_time or 0, claimed >= free
+  return next_time > now and next_time or 0, not_before > math.max(head, now)
 end
 
 -- The reply to this token was lost: give the same tasks again.

@@ -135,6 +135,13 @@ pub fn beside_trouble() {
         load(world, 1_000_000, |index| NewTask::raw(format!("e{}", index % 200), noop().param));
     };
     beside("executor B while 200 others drain a million", "", Way::Add, spread, has_backlog);
+    let held = |world: &World| {
+        let manifest = "component = \"noop.wasm\"\nrate = \"1/h\"";
+        (0..1000).for_each(|index| world.write(&format!("plugins/e{index}.toml"), manifest));
+        load(world, 2000, |index| NewTask::raw(format!("e{}", index % 1000), noop().param));
+        ondue_tests::until("the rates to be spent", || world.stats().counts.done == 1000);
+    };
+    beside("executor B while limits hold 1,000 others", "", Way::Add, held, has_backlog);
     let hanging = |world: &World| load(world, 100_000, |_| task("other", hang.clone()));
     beside("executor B while A holds 100,000 for a hanging endpoint", &grant, Way::Add, hanging, has_backlog);
     let spinning = |world: &World| load(world, 5000, |_| task("other", json!([["spin"]])));
