@@ -29,8 +29,12 @@ fn spread(mut late: Vec<f64>) -> [f64; 4] {
     [0.5, 0.99, 0.0, 1.0].map(|part| quantile(&mut late, part))
 }
 
-/// The probe reads the clock as its first step.
 fn sample(world: &World, way: Way, rate: usize, seconds: usize) -> [f64; 4] {
+    lateness_of(world, run_timed(world, way, rate, seconds))
+}
+
+/// Returns how many tasks it ran. The probe reads the clock as its first step.
+fn run_timed(world: &World, way: Way, rate: usize, seconds: usize) -> usize {
     let (count, began, first_due) = (rate * seconds, Instant::now(), now_ms() + 300);
     let mut connection = world.redis().connection().unwrap();
     // A call every 2.5 ms, as the peer makes.
@@ -64,6 +68,10 @@ fn sample(world: &World, way: Way, rate: usize, seconds: usize) -> [f64; 4] {
     }
     std::thread::sleep(Duration::from_millis(400));
     world.wait_for(&format!("timed-{}", count - 1), State::Done);
+    count
+}
+
+fn lateness_of(world: &World, count: usize) -> [f64; 4] {
     let filter = Filter::default().state(State::Done).pattern("timed-");
     let tasks = block_on(world.queue.list(&filter, Cursor::default(), count)).unwrap().tasks;
     assert_eq!(tasks.len(), count);
@@ -117,9 +125,9 @@ fn beside(label: &str, manifest: &str, way: Way, trouble: impl Fn(&World), still
         world.redis().run(("SADD", world.key("paused"), "noop", "other", "probe"));
         trouble(&world);
         world.redis().run(("DEL", world.key("paused")));
-        let figures = sample(&world, way, 400, 3);
-        assert!(still_on(&world), "the trouble ended too soon");
-        figures
+        let count = run_timed(&world, way, 400, 3);
+        assert!(still_on(&world), "the trouble ended too soon for: {label}");
+        lateness_of(&world, count)
     });
 }
 
