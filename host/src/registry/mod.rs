@@ -29,7 +29,7 @@ pub struct Plugins {
     pub first_scan_done: bool,
 }
 
-/// It neither serves nor has an error while its first files are loading.
+/// It neither serves nor has an error while files are loading with no earlier version to serve.
 #[derive(Default, Clone)]
 pub struct Entry {
     /// The last version that loaded.

@@ -104,7 +104,10 @@ impl Scanner {
         }
         let (mut changed, mut again) = (self.executors.len() > known, None::<Duration>);
         self.executors.retain(|name, executor| {
-            executor.look(&self.dir, name, self.scanned_before);
+            if executor.look(&self.dir, name, self.scanned_before) && executor.entry.serving.is_none() {
+                // It is loading again, as when a component follows its manifest.
+                changed |= executor.entry.error.take().is_some();
+            }
             if !present.contains(name) {
                 executor.changed_at.get_or_insert_with(Instant::now);
             }
@@ -158,13 +161,16 @@ pub fn executors_in(dir: &Path) -> std::io::Result<BTreeSet<Arc<str>>> {
 }
 
 impl Executor {
-    fn look(&mut self, dir: &Path, name: &str, must_settle: bool) {
+    /// Returns whether the files have changed.
+    fn look(&mut self, dir: &Path, name: &str, must_settle: bool) -> bool {
         let files = Files::look(dir, name, self.seen.as_ref());
-        if self.seen.as_ref().is_none_or(|seen| !seen.same_as(&files)) {
+        let changed = self.seen.as_ref().is_none_or(|seen| !seen.same_as(&files));
+        if changed {
             let now = Instant::now();
             self.changed_at = Some(if must_settle { now } else { now.checked_sub(SETTLE).unwrap_or(now) });
         }
         self.seen = Some(files);
+        changed
     }
 
     /// `None` while the files are compiling or have not settled.

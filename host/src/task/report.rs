@@ -36,7 +36,7 @@ pub struct PluginReport {
 }
 
 impl PluginReport {
-    /// Its files are new to the daemon, which has yet to serve or refuse them.
+    /// No version serves, and the daemon has yet to accept or refuse the present files.
     pub fn is_loading(&self) -> bool {
         self.digest.is_none() && self.error.is_none()
     }

@@ -13,6 +13,8 @@ use crate::queue::claim::Claim;
 const MOST_TURNS_PASSED_OVER: u64 = 32;
 /// Redis does not announce a resume, or room that another daemon made, so a held executor is asked for this often.
 const RECHECK_MS: u64 = 100;
+/// An executor that waits for its rate is asked for this often, in case the manifest has changed.
+const LONGEST_REST_MS: u64 = 1000;
 
 #[derive(Default)]
 pub struct Agenda {
@@ -24,7 +26,7 @@ pub struct Agenda {
 enum Rank {
     KeepsUp,
     LongBacklog,
-    /// A pause or a limit most likely still holds it.
+    /// A pause or its concurrency most likely still holds it.
     Held,
 }
 
@@ -180,10 +182,12 @@ impl Agenda {
             later.iter_mut().for_each(|turns| *turns += 1);
         }
         record.streak = if more_is_due { record.streak.saturating_add(claim.taken) } else { 0 };
-        let is_held = claim.held_back && !record.made_way;
-        let held_until_ms = if is_held { claim.next_ms.unwrap_or(u64::MAX) } else { 0 };
-        record.rests_until_ms = held_until_ms.min(now_ms + RECHECK_MS);
-        record.is_held = record.rests_until_ms < held_until_ms;
+        (record.rests_until_ms, record.is_held) = match claim.next_ms {
+            _ if !claim.held_back || record.made_way => (0, false),
+            // A start that a rate allows is lost if it is late, so it keeps its rank.
+            Some(next_ms) => (next_ms.min(now_ms + LONGEST_REST_MS), false),
+            None => (now_ms + RECHECK_MS, true),
+        };
         entries.set_record(executor, record, now_ms);
         drop(entries);
         if let Some(next_ms) = claim.next_ms {
@@ -238,12 +242,23 @@ mod tests {
         let (glance, settle) = (|| agenda.expect("e", 0), || agenda.make_way(&executor));
         assert_eq!(next_after(claim(0, None, true), &glance), 1000 + RECHECK_MS);
         assert_eq!(next_after(claim(1, Some(1010), true), &glance), 1010);
-        assert_eq!(next_after(claim(1, Some(9000), true), &glance), 1000 + RECHECK_MS);
+        assert_eq!(next_after(claim(1, Some(9000), true), &glance), 1000 + LONGEST_REST_MS);
         assert!(due_at(&agenda, 1000).is_empty());
         settle();
         assert_eq!(due_at(&agenda, 1000), ["e"]);
         next_after(claim(0, None, true), &settle);
         assert_eq!(due_at(&agenda, 1000), ["e"]);
+    }
+
+    #[test]
+    fn an_executor_whose_rate_allows_a_start_goes_before_backlogs_and_held_ones() {
+        let agenda = Agenda::default();
+        agenda.note_claim(&"paused".into(), &claim(0, None, true), 0);
+        agenda.note_claim(&"long".into(), &claim(BATCH_TASKS, Some(0), false), 0);
+        agenda.note_claim(&"rated".into(), &claim(1, Some(500), true), 0);
+        ["paused", "long", "rated"].iter().for_each(|executor| agenda.expect(executor, 0));
+        assert_eq!(due_at(&agenda, 499), ["long", "paused"]);
+        assert_eq!(due_at(&agenda, 500), ["rated", "long", "paused"]);
     }
 
     proptest! {

@@ -124,7 +124,9 @@ fn a_plugin_that_is_still_compiling_is_shown_as_loading_and_not_as_missing() {
     let world = World::default();
     // With an empty cache, Python takes many times longer to compile than these commands take to run.
     let daemon = world.daemon(&["--cache-dir", "cache"]);
-    world.plugin("hello", "python/noop", "");
+    world.write("plugins/hello.toml", "attempts = 1");
+    world.wait_for_plugin(&daemon, "hello", |plugin| plugin.error.is_some());
+    std::fs::copy(component("python/noop"), world.path("plugins/hello.wasm")).unwrap();
     world.wait_for_plugin(&daemon, "hello", |plugin| plugin.is_loading());
 
     let added = world.ondue(&["add", "hello", "1"]).exits(0);
