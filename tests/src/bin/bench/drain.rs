@@ -104,8 +104,9 @@ fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
             return took.as_secs_f64();
         }
         assert!(took.as_secs() < 300, "only {done} were done");
-        // Asking costs CPU too, so it is done seldom until the end is near.
-        std::thread::sleep(took.mul_f64((count - done) as f64 / done.max(1) as f64 / 3.0).clamp(ms(1), ms(50)));
+        // Asking costs CPU too, so it is done seldom until the end is near. The first few tasks say little of when.
+        let left_over_done = ((count - done) as f64 / done.max(1) as f64).min(1.0);
+        std::thread::sleep(took.mul_f64(left_over_done / 3.0).clamp(ms(1), ms(50)));
     }
 }
 
@@ -251,6 +252,8 @@ pub fn at_scale() {
     };
     // Redis doubles its tables at 4.2 million entries, and moves a few over at each use. At 6 million it has finished.
     let (six, five) = (beside(6), beside(5));
+    // A virtual machine stalls while it gives those gigabytes back.
+    std::thread::sleep(ms(10_000));
     // In the middle, to be near in time to each of the others.
     let base = plain.rate("300,000, plain", count, |_| noop());
     let spread = |index| NewTask::raw(format!("e{}", index % 1000), noop().param);
