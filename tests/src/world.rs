@@ -151,6 +151,15 @@ impl World {
         self.write(&format!("plugins/{executor}.wasm"), std::fs::read(component(component_name)).unwrap());
     }
 
+    /// Makes the executors `<prefix>0`, `<prefix>1`... which share the component of `executor`, and returns their names.
+    pub fn aliases(&self, prefix: &str, count: usize, executor: &str, manifest: &str) -> Vec<String> {
+        let names: Vec<String> = (0..count).map(|index| format!("{prefix}{index}")).collect();
+        for name in &names {
+            self.write(&format!("plugins/{name}.toml"), format!("component = \"{executor}.wasm\"\n{manifest}"));
+        }
+        names
+    }
+
     /// Any program, in this world's directory and with its settings.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);

@@ -158,12 +158,8 @@ fn executors_that_spin_or_hang_leave_room_for_another() {
 fn every_slot_can_run_while_as_many_instances_as_may_wait_for_reuse() {
     let (world, mock) = (World::default(), Mock::default());
     world.plugin("probe", "probe", "");
-    let names = |prefix: &str, count: usize| (0..count).map(|n| format!("{prefix}{n}")).collect::<Vec<_>>();
-    let (reused, fresh) = (names("reused", 300), names("fresh", 16));
-    for (executors, manifest) in [(&reused, "reuse = 10".into()), (&fresh, mock.grant())] {
-        let manifest = format!("component = \"probe.wasm\"\n{manifest}");
-        executors.iter().for_each(|executor| world.write(&format!("plugins/{executor}.toml"), &manifest));
-    }
+    let reused = world.aliases("reused", 300, "probe", "reuse = 10");
+    let fresh = world.aliases("fresh", 16, "probe", &mock.grant());
     let _daemon = world.daemon(&["--slots", "16", "--memory-budget", "4GiB"]);
     world.add_all(reused.iter().map(|executor| task(executor, json!([]))));
     world.drain();

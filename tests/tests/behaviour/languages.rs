@@ -126,7 +126,7 @@ fn a_plugin_that_is_still_compiling_is_shown_as_loading_and_not_as_missing() {
     let daemon = world.daemon(&["--cache-dir", "cache"]);
     world.write("plugins/hello.toml", "attempts = 1");
     world.wait_for_plugin(&daemon, "hello", |plugin| plugin.error.is_some());
-    std::fs::copy(component("python/noop"), world.path("plugins/hello.wasm")).unwrap();
+    world.plugin("hello", "python/noop", "");
     world.wait_for_plugin(&daemon, "hello", |plugin| plugin.is_loading());
 
     let added = world.ondue(&["add", "hello", "1"]).exits(0);
@@ -136,6 +136,5 @@ fn a_plugin_that_is_still_compiling_is_shown_as_loading_and_not_as_missing() {
     let findings = world.ondue(&["doctor", "--plugins", "none"]).stdout;
     assert!(findings.contains("1 daemon live") && !findings.contains("no plugin:"), "{findings}");
 
-    let is_done = || (world.show(added.stdout.trim()).state == State::Done).then_some(());
-    ondue_tests::within(ms(300_000), "the task to run", is_done);
+    world.wait_for(added.stdout.trim(), State::Done);
 }

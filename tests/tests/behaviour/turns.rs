@@ -6,10 +6,7 @@ use crate::prelude::*;
 fn forty_executors_with_backlogs_each_get_a_turn_before_any_has_finished() {
     let world = World::default();
     world.plugin("noop", "noop", "");
-    let executors: Vec<String> = (0..40).map(|n| format!("e{n}")).collect();
-    for executor in &executors {
-        world.write(&format!("plugins/{executor}.toml"), "component = \"noop.wasm\"");
-    }
+    let executors = world.aliases("e", 40, "noop", "");
     // Frozen, so that it learns of all the backlogs at once.
     let daemon = world.daemon(&[]);
     daemon.process.signal(Signal::STOP);
@@ -41,9 +38,8 @@ fn executors_whose_backlogs_have_expired_leave_turns_for_another() {
 fn beside_held_executors(manifest: &str, is_paused: bool) {
     let world = World::standalone(&[]);
     world.plugin("probe", "probe", "");
-    let held: Vec<String> = (0..200).map(|n| format!("held{n}")).collect();
+    let held = world.aliases("held", 200, "probe", manifest);
     for executor in &held {
-        world.write(&format!("plugins/{executor}.toml"), format!("component = \"probe.wasm\"\n{manifest}"));
         block_on(world.queue.set_paused(executor, is_paused)).unwrap();
     }
     let port = ondue_tests::proxy::delaying(world.redis().port, ms(50));

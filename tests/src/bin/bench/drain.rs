@@ -41,10 +41,7 @@ impl Drain<'_> {
             let mut executors = vec![if component == "probe" { "probe" } else { "noop" }.to_owned()];
             world.plugin(&executors[0], component, self.manifest);
             if self.executors > 0 {
-                executors = (0..self.executors).map(|index| format!("e{index}")).collect();
-                executors
-                    .iter()
-                    .for_each(|name| world.write(&format!("plugins/{name}.toml"), "component = \"noop.wasm\""));
+                executors = world.aliases("e", self.executors, "noop", "");
             }
             // The empty name pauses the intake.
             world.redis().run(("SADD", world.key("paused"), &executors, ""));
@@ -252,7 +249,7 @@ pub fn at_scale() {
     };
     // Redis doubles its tables at 4.2 million entries, and moves a few over at each use. At 6 million it has finished.
     let (six, five) = (beside(6), beside(5));
-    // A virtual machine stalls while it gives those gigabytes back.
+    // Straight after a Redis of gigabytes has ended, scripts on a virtual machine can take several times as long.
     std::thread::sleep(ms(10_000));
     // In the middle, to be near in time to each of the others.
     let base = plain.rate("300,000, plain", count, |_| noop());

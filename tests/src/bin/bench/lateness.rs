@@ -93,7 +93,7 @@ pub fn headline() {
         measure(&format!("ondue by add over 1,000 executors, {rate}/s"), UNITS, || {
             let world = World::standalone(&[]);
             world.plugin("probe", "probe", "");
-            (0..MANY).for_each(|index| world.write(&format!("plugins/e{index}.toml"), "component = \"probe.wasm\""));
+            world.aliases("e", MANY, "probe", "");
             let _daemon = world.daemon(&[]);
             sample(&world, Way::AddToMany, rate, SECONDS)
         });
@@ -138,14 +138,13 @@ pub fn beside_trouble() {
     let million = |world: &World| load(world, 1_000_000, |_| noop());
     beside("executor B while A drains a million", "", Way::Add, million, has_backlog);
     let spread = |world: &World| {
-        (0..200).for_each(|index| world.write(&format!("plugins/e{index}.toml"), "component = \"noop.wasm\""));
-        world.redis().run(("SADD", world.key("paused"), (0..200).map(|index| format!("e{index}")).collect::<Vec<_>>()));
+        let executors = world.aliases("e", 200, "noop", "");
+        world.redis().run(("SADD", world.key("paused"), executors));
         load(world, 1_000_000, |index| NewTask::raw(format!("e{}", index % 200), noop().param));
     };
     beside("executor B while 200 others drain a million", "", Way::Add, spread, has_backlog);
     let held = |world: &World| {
-        let manifest = "component = \"noop.wasm\"\nrate = \"1/h\"";
-        (0..1000).for_each(|index| world.write(&format!("plugins/e{index}.toml"), manifest));
+        world.aliases("e", 1000, "noop", "rate = \"1/h\"");
         load(world, 2000, |index| NewTask::raw(format!("e{}", index % 1000), noop().param));
         ondue_tests::until("the rates to be spent", || world.stats().counts.done == 1000);
     };
