@@ -35,6 +35,7 @@ impl Clock {
         let estimate = self.origin_us.load(Relaxed);
         let estimate = if (earliest..=latest).contains(&estimate) { estimate } else { earliest };
         self.origin_us.store(estimate, Relaxed);
+        // The lead falls at once, and rises by a sixteenth and 5 µs at most, so that one slow trip makes nothing early.
         let lead = self.lead_us.load(Relaxed);
         self.lead_us.store((latest - estimate).min(lead + lead / 16 + 5), Relaxed);
         self.quickest_trip_us.fetch_min((answered - asked).as_micros() as u64, Relaxed);
@@ -72,29 +73,31 @@ impl Clock {
 }
 
 /// The earliest time at which a loop has been asked to act.
-pub struct Cue {
+pub struct WakeUp {
     at_ms: AtomicU64,
     moved: Notify,
 }
 
-impl Default for Cue {
+impl Default for WakeUp {
     fn default() -> Self {
         Self { at_ms: AtomicU64::new(u64::MAX), moved: Notify::new() }
     }
 }
 
-impl Cue {
+impl WakeUp {
+    /// A later time than the one that is set changes nothing.
     pub fn set(&self, ms: Option<u64>) {
         if ms.is_some_and(|ms| self.at_ms.fetch_min(ms, Relaxed) > ms) {
             self.moved.notify_one();
         }
     }
 
-    /// Waits for that time, and clears and returns it.
-    pub async fn wait(&self, clock: &Clock) -> u64 {
-        while self.at_ms.load(Relaxed) > clock.now_ms() {
+    /// Waits until `early_ms` before that time, and clears and returns it.
+    pub async fn wait(&self, clock: &Clock, early_ms: u64) -> u64 {
+        let wake_ms = || self.at_ms.load(Relaxed).saturating_sub(early_ms);
+        while wake_ms() > clock.now_ms() {
             tokio::select! {
-                () = clock.approach(self.at_ms.load(Relaxed)) => {}
+                () = clock.approach(wake_ms()) => {}
                 () = self.moved.notified() => {}
             }
         }

@@ -48,8 +48,8 @@ mod text_file;
 mod worker;
 
 pub use queue::{
-    Added, Addition, BulkChange, Change, Cursor, Durability, Error, Filter, KeyEncoding, Options, Page, Progress,
-    Queue, Result, StoredCron,
+    Added, Addition, BulkChange, Change, Cursor, Durability, Error, Filter, KeyEncoding, Options, Page, Pause,
+    Progress, Queue, Result, Scope, StoredCron,
 };
 pub use task::cron::{Cron, Missed, Timetable};
 pub use task::member::Member;

@@ -92,6 +92,10 @@ impl Mock {
         self.seen().requests.iter().map(Request::text).collect()
     }
 
+    pub fn close_gate(&self) {
+        self.shared.gate.send_replace(false);
+    }
+
     pub fn open_gate(&self) {
         self.shared.gate.send_replace(true);
     }

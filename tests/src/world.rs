@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use ondue::{Added, Counts, Cursor, Filter, NewTask, PluginReport, Queue, State, Stats, Task};
+use ondue::{Added, Counts, Cursor, Filter, NewTask, PluginReport, Queue, Scope, State, Stats, Task};
 use redis::ToRedisArgs;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -235,6 +235,19 @@ impl World {
     #[track_caller]
     pub fn add_all(&self, tasks: impl IntoIterator<Item = NewTask>) -> Vec<Added> {
         block_on(self.queue.add_all(&tasks.into_iter().collect::<Vec<_>>())).unwrap()
+    }
+
+    /// Pauses these executors and the intake.
+    pub fn pause_all(&self, executors: &[String]) {
+        let scopes = executors.iter().map(|executor| Scope::Executor(executor)).chain([Scope::Intake]);
+        block_on(futures_util::future::try_join_all(scopes.map(|scope| self.queue.pause(scope)))).unwrap();
+    }
+
+    /// Lifts every hold at one instant, which no command does.
+    pub fn resume_all(&self) {
+        let version: u64 = self.redis().call(("GET", self.key("holds-version")));
+        self.redis().run(("DEL", self.key("holds")));
+        self.redis().run(("SET", self.key("holds-version"), version + 1));
     }
 
     pub fn zadd(&self, score: impl ToRedisArgs, member: impl AsRef<[u8]>) {

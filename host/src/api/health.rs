@@ -59,7 +59,7 @@ fn registry(api: &Api, stats: &[Option<Stats>]) -> Registry {
     let oldest = gauges("oldest_due_seconds", "How long the oldest due task has waited");
     let broken = gauges("plugin_broken", "Whether the plugin's present files failed to load");
 
-    let plugins = api.daemon.plugins.borrow().clone();
+    let plugins = api.daemon.plugins();
     for (queue, stats) in api.queues.iter().zip(stats) {
         let queue = label("queue", queue.name());
         up.get_or_create(&vec![queue.clone()]).set(stats.is_some().into());

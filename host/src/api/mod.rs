@@ -39,7 +39,7 @@ struct Api {
     /// Digests have one length, so comparing them tells nothing of the token's.
     token_digest: [u8; 32],
     /// Bodies of many tasks that may be in memory at once.
-    bulk_bodies: tokio::sync::Semaphore,
+    bulk_bodies: Arc<tokio::sync::Semaphore>,
     scrape: health::LastScrape,
 }
 
@@ -54,7 +54,7 @@ pub fn start(address: &str, token: &str, daemon: Arc<Daemon>, queues: &[Queue]) 
         daemon,
         queues: queues.iter().map(|queue| queue.on_own_connection(Some(PATIENCE))).collect(),
         token_digest: Sha256::digest(token).into(),
-        bulk_bodies: tokio::sync::Semaphore::new(4),
+        bulk_bodies: tokio::sync::Semaphore::new(4).into(),
         scrape: health::LastScrape::default(),
     });
     std::thread::Builder::new().name("api".into()).spawn(move || {

@@ -10,7 +10,7 @@ use super::extract::{Chosen, Name, Query, QueueName};
 use super::problem::{Answer, Problem};
 use crate::task::time::{millis, parse_duration};
 use crate::worker::metrics;
-use crate::{Daemon, Stats};
+use crate::{Daemon, Pause, Queue, Scope, Stats};
 
 const FORECAST_STEPS: u64 = 30;
 /// Each costs Redis a count for every step.
@@ -88,28 +88,37 @@ pub struct Paused {
     paused: bool,
     /// False if it was so already.
     changed: bool,
+    /// The live daemons that did not confirm a pause within 3 s, if any. They may still start what they had claimed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    unanswered: Vec<String>,
 }
 
-/// Hold an executor on every daemon
+async fn set_paused(queue: Queue, scope: Scope<'_>, paused: bool) -> Answer<Json<Paused>> {
+    let Pause { changed, unanswered } = queue.pause_or_resume(scope, paused).await?;
+    Ok(Json(Paused { paused, changed, unanswered }))
+}
+
+/// Hold an executor on every daemon, and wait until they have handed back what they had not started
 #[utoipa::path(post, path = "/v1/executors/{name}/pause", params(("name" = String, Path), QueueName), responses((status = 200, description = "Paused", body = Paused), Problem))]
 pub async fn pause(Chosen(queue): Chosen, Name(executor): Name) -> Answer<Json<Paused>> {
-    Ok(Json(Paused { paused: true, changed: queue.set_paused(&executor, true).await? }))
+    set_paused(queue, Scope::Executor(&executor), true).await
 }
 
 /// Release an executor
 #[utoipa::path(post, path = "/v1/executors/{name}/resume", params(("name" = String, Path), QueueName), responses((status = 200, description = "Resumed", body = Paused), Problem))]
 pub async fn resume(Chosen(queue): Chosen, Name(executor): Name) -> Answer<Json<Paused>> {
-    Ok(Json(Paused { paused: false, changed: queue.set_paused(&executor, false).await? }))
+    set_paused(queue, Scope::Executor(&executor), false).await
 }
 
 /// Hold the intake from the producers' sorted set
 #[utoipa::path(post, path = "/v1/intake/pause", params(QueueName), responses((status = 200, description = "Paused", body = Paused), Problem))]
 pub async fn pause_intake(Chosen(queue): Chosen) -> Answer<Json<Paused>> {
-    Ok(Json(Paused { paused: true, changed: queue.set_intake_paused(true).await? }))
+    set_paused(queue, Scope::Intake, true).await
 }
 
 /// Release the intake
 #[utoipa::path(post, path = "/v1/intake/resume", params(QueueName), responses((status = 200, description = "Resumed", body = Paused), Problem))]
 pub async fn resume_intake(Chosen(queue): Chosen) -> Answer<Json<Paused>> {
-    Ok(Json(Paused { paused: false, changed: queue.set_intake_paused(false).await? }))
+    set_paused(queue, Scope::Intake, false).await
 }

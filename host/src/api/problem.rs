@@ -33,8 +33,13 @@ impl Problem {
         Self { status: status.as_u16(), title, detail: detail.to_string(), outcome: None, state: None }
     }
 
+    /// For a bulk change that stopped part of the way.
+    pub fn after_changing(self, tasks: u64) -> Self {
+        if tasks == 0 { self } else { Self { detail: format!("stopped after {tasks} tasks: {}", self.detail), ..self } }
+    }
+
     pub fn unknown_id() -> Self {
-        Self { outcome: Some("unknown_id"), ..Self::new(StatusCode::NOT_FOUND, "no stored task has this id") }
+        Self { outcome: Some("unknown_id"), ..Self::new(StatusCode::NOT_FOUND, "no task has this id") }
     }
 
     pub fn conflict(outcome: &'static str, state: State) -> Self {

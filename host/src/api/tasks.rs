@@ -51,7 +51,7 @@ pub async fn add_many(
     headers: HeaderMap,
     body: Body,
 ) -> Answer<Json<Vec<Added>>> {
-    let _room = api.bulk_bodies.acquire().await;
+    let room = api.bulk_bodies.clone().acquire_owned().await;
     let text = extract::text(body, BULK_BYTES).await?;
     let requests: Vec<&RawValue> = serde_json::from_str(&text)
         .map_err(|error| Invalid(format!("the body must be a JSON array of tasks: {error}")))?;
@@ -67,7 +67,16 @@ pub async fn add_many(
         task.map_err(|error| Invalid(format!("the task at index {index}: {error}; none was added")))
     };
     let tasks = requests.iter().enumerate().map(task).collect::<Result<Vec<_>, _>>()?;
-    Ok(Json(queue.add_all(&tasks).await?))
+    to_the_end(async move {
+        let _room = room;
+        Ok(Json(queue.add_all(&tasks).await?))
+    })
+    .await
+}
+
+/// A handler is dropped when its client goes away. A change that takes many steps must not stop halfway for that.
+async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Answer<T>> + Send + 'static) -> Answer<T> {
+    tokio::spawn(change).await.map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -244,7 +253,27 @@ async fn change_many(queue: Queue, change: BulkChange, body: Body) -> Answer<Jso
     if filter == TaskFilter::default() || filter.pattern.as_deref() == Some("") {
         return Err(Invalid("an empty filter would take every task: set a field, such as state".into()).into());
     }
-    Ok(Json(queue.change_matching(change, &filter.filter(&queue).await?, dry_run, |_| ()).await?))
+    let filter = filter.filter(&queue).await?;
+    if dry_run {
+        return Ok(Json(queue.change_matching(change, &filter, true, |_| ()).await?));
+    }
+    // The log has the outcome too, as the client may not wait for it.
+    let (name, verb) = (queue.name().to_owned(), if change == BulkChange::Retry { "retry" } else { "delete" });
+    tracing::info!(queue = name, "a bulk {verb} began");
+    to_the_end(async move {
+        let mut changed = 0;
+        match queue.change_matching(change, &filter, false, |progress| changed = progress.changed).await {
+            Ok(progress) => {
+                tracing::info!(queue = name, progress.matched, progress.changed, "a bulk {verb} finished");
+                Ok(Json(progress))
+            }
+            Err(error) => {
+                tracing::warn!(queue = name, changed, "a bulk {verb} stopped: {error}");
+                Err(Problem::from(error).after_changing(changed))
+            }
+        }
+    })
+    .await
 }
 
 /// Retry the tasks that match; only dead ones, unless the filter names a state or a digest

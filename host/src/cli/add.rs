@@ -162,7 +162,10 @@ async fn wait(queue: &Queue, id: &str, format: Format) -> Outcome {
         ));
         return Ok(Exit::UnknownId);
     };
-    if format.json {
+    if task.details_dropped {
+        print::note(format_args!("{shown} is {}, but the history (--keep-done) has dropped its details", task.state));
+        return Ok(Exit::UnknownId);
+    } else if format.json {
         print::ignoring_closed_pipe(print::json(&task))?;
     } else if task.state == State::Done {
         print::ignoring_closed_pipe(print::line(print::one_line_json(

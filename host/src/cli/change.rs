@@ -3,13 +3,14 @@
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+use serde_json::json;
 
 use super::filter::{DueFlags, FilterFlags};
 use super::print::{self, Format};
 use super::settings::Target;
 use super::{Exit, Outcome};
 use crate::task::text::printable;
-use crate::{BulkChange, Change, Progress, State};
+use crate::{BulkChange, Change, Progress, Scope, State};
 
 pub const RETRY_EXAMPLES: &str = "\
 A filter takes only dead tasks, unless it names a state or a digest.
@@ -116,6 +117,9 @@ impl Bulk {
         let (verb, past) = if change == BulkChange::Retry { ("retry", "retried") } else { ("delete", "deleted") };
         if let Some(id) = &self.id {
             let answer = if change == BulkChange::Retry { queue.retry(id).await? } else { queue.delete(id).await? };
+            if matches!(answer, Change::AlreadyFinished { .. }) && !self.format.json {
+                print::note("the history has dropped its details, so it cannot run again: add it anew with --replace");
+            }
             return report(id, answer, self.format, |was, _| format!("{past} {id}, which was {was}"));
         }
 
@@ -132,9 +136,7 @@ impl Bulk {
         bar.finish_and_clear();
         let progress = result.with_context(|| format!("stopped after {}", print::count(so_far.changed, "task")))?;
         if self.format.json {
-            print::json(
-                &serde_json::json!({ "matched": progress.matched, "changed": progress.changed, "dry_run": self.dry_run }),
-            )?;
+            print::json(&json!({ "matched": progress.matched, "changed": progress.changed, "dry_run": self.dry_run }))?;
         } else {
             let did = if self.dry_run { format!("would {verb}") } else { past.into() };
             let left = progress.matched - progress.changed;
@@ -165,20 +167,24 @@ pub struct Pause {
 impl Pause {
     pub async fn run(self, paused: bool) -> Outcome {
         let queue = self.target.connect().await?;
-        let changed = match &self.executor {
-            Some(executor) => queue.set_paused(executor, paused).await?,
-            None => queue.set_intake_paused(paused).await?,
-        };
+        let scope = self.executor.as_deref().map_or(Scope::Intake, Scope::Executor);
+        let crate::Pause { changed, unanswered } = queue.pause_or_resume(scope, paused).await?;
         let what = self.executor.as_deref().unwrap_or("the intake");
         match (self.format.json, changed, paused) {
-            (true, ..) => {
-                print::json(&serde_json::json!({ "executor": self.executor, "paused": paused, "changed": changed }))
-            }
+            (true, ..) => print::json(
+                &json!({ "executor": self.executor, "paused": paused, "changed": changed, "unanswered": unanswered }),
+            ),
             (_, true, true) => print::line(format_args!("paused {what}; what is running will finish")),
             (_, true, false) => print::line(format_args!("resumed {what}")),
             (_, false, true) => print::line(format_args!("{what} was already paused")),
             (_, false, false) => print::line(format_args!("{what} was not paused")),
         }?;
+        for daemon in unanswered {
+            let daemon = printable(&daemon);
+            print::note(format_args!(
+                "warning: the daemon {daemon} did not answer, and may still start what it had claimed"
+            ));
+        }
         // A typo would leave the real executor running.
         if let Some(executor) = self.executor.filter(|_| paused) {
             super::add::warn_of_unserved(&queue, &[executor].into()).await;

@@ -9,7 +9,7 @@ use super::{Exit, Outcome};
 use crate::queue::BATCH_TASKS;
 use crate::queue::markers::{Markers, Mode};
 use crate::task::text::printable;
-use crate::{Cursor, Filter, State, Task};
+use crate::{Cursor, Failure, Filter, State, Task};
 
 #[derive(clap::Args)]
 pub struct Show {
@@ -21,10 +21,7 @@ pub struct Show {
 }
 
 pub fn unknown_id(id: &str) -> String {
-    format!(
-        "unknown id: no stored task is {} (one that is still incoming is found by `ondue list --match`, and changed with ZREM or ZADD)",
-        printable(id)
-    )
+    format!("unknown id: no task is {}", printable(id))
 }
 
 impl Show {
@@ -46,6 +43,11 @@ impl Show {
 fn describe(task: &Task, now_ms: u64) -> anyhow::Result<()> {
     let zone = TimeZone::system();
     let moment = |ms| print::moment(ms, now_ms, &zone);
+    if let Some(finished_ms) = task.finished_ms.filter(|_| task.details_dropped) {
+        let state = format!("{} (its details were dropped from the history; its id is still taken)", task.state);
+        let facts = [("id", task.id.clone()), ("state", state), ("finished", moment(finished_ms))];
+        return print::table(None, facts.map(|(name, value)| [name.to_owned(), value]));
+    }
     let json = |json: &serde_json::value::RawValue| print::brief(&print::one_line_json(json.get()), 2000);
     let state = match task.waiting {
         Some(waiting) => format!("{} (waiting: {})", task.state, waiting.as_str()),
@@ -71,11 +73,23 @@ fn describe(task: &Task, now_ms: u64) -> anyhow::Result<()> {
         ("member", task.member.as_ref().map(|member| print::brief(&String::from_utf8_lossy(&member.bytes), 2000))),
     ];
     print::table(None, facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))?;
-    for failure in &task.failures {
-        let digest = print::short_digest(&failure.digest);
-        print::line(format_args!("\nattempt {} failed at {} on {digest}", failure.attempt, moment(failure.at_ms)))?;
+    for (index, failure) in task.failures.iter().enumerate() {
+        let is_alike = |other: &Failure| {
+            (&other.error, &other.logs, &other.digest) == (&failure.error, &failure.logs, &failure.digest)
+        };
+        if task.failures[index + 1..].iter().any(is_alike) {
+            continue;
+        }
+        let (attempt, at, digest) = (failure.attempt, moment(failure.at_ms), print::short_digest(&failure.digest));
+        let count = task.failures.iter().filter(|other| is_alike(other)).count().max(failure.count as usize);
+        let repeats = if count > 1 { format!("; {count} attempts failed in this way") } else { String::new() };
+        print::line(format_args!("\nattempt {attempt} failed at {at} on {digest}{repeats}"))?;
         failure.error.lines().try_for_each(|line| print::line(format_args!("  {}", printable(line))))?;
         failure.logs.iter().try_for_each(|line| print::line(format_args!("  | {}", printable(line))))?;
+    }
+    if task.failures_dropped > 0 {
+        let attempts = print::count(task.failures_dropped.into(), "failed attempt");
+        print::line(format_args!("\nRedis had no room for the details of {attempts}"))?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use tracing_subscriber::filter::LevelFilter;
 use super::settings::{DaemonSettings, Directories, File, LogFormat, Target};
 use super::{Exit, Outcome};
 use crate::daemon::{Config, Daemon};
-use crate::queue::upkeep::Keep;
+use crate::queue::daemons::Retention;
 use crate::worker::trace;
 
 #[derive(clap::Args)]
@@ -84,7 +84,10 @@ fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
         lease: seconds(settings.lease, 15),
         scan_interval: seconds(settings.scan_interval, 2),
         shutdown_timeout: seconds(settings.shutdown_timeout, 25),
-        keep: settings.keep_done.map_or(Keep::default(), Keep::at_most),
+        retention: Retention::new(
+            settings.keep_done.unwrap_or(Retention::DEFAULT_TASKS),
+            seconds(settings.remember_ids, 3600),
+        ),
         slots: settings.slots.map_or(2048, |slots| slots.get().into()),
         memory_budget: settings.memory_budget.map_or_else(default_memory_budget, |budget| Ok(budget.0.0))? as usize,
         allow_eviction: settings.allow_eviction.unwrap_or(false),

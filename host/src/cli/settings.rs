@@ -73,9 +73,12 @@ pub struct DaemonSettings {
     /// How long a dead daemon's tasks wait before another takes them [default: 15s]
     #[arg(long, env = "ONDUE_LEASE", value_name = "DURATION")]
     pub lease: Option<Parsed<Duration>>,
-    /// How many done and cancelled tasks to keep [default: 100000]
+    /// How many done and cancelled tasks to keep; the largest among the live daemons applies [default: 100000]
     #[arg(long, env = "ONDUE_KEEP_DONE", value_name = "N")]
     pub keep_done: Option<u64>,
+    /// How long a task's id stays taken after it ends, even if the history drops it [default: 1h]
+    #[arg(long, env = "ONDUE_REMEMBER_IDS", value_name = "DURATION")]
+    pub remember_ids: Option<Parsed<Duration>>,
     /// Serve the HTTP API, the dashboard and metrics here; needs ONDUE_TOKEN
     #[arg(long, env = "ONDUE_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
@@ -252,6 +255,7 @@ impl DaemonSettings {
         let settings = Self {
             lease: self.lease.or(fallback.lease),
             keep_done: self.keep_done.or(fallback.keep_done),
+            remember_ids: self.remember_ids.or(fallback.remember_ids),
             listen: self.listen.or(fallback.listen),
             token: self
                 .token

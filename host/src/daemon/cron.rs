@@ -3,16 +3,16 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::Served;
 use crate::queue::{self, Error, persist};
+use crate::worker::Worker;
 
-pub(super) async fn run(served: Arc<Served>) -> queue::Result<()> {
-    let (queue, clock) = (&served.worker.queue, &served.worker.clock);
+pub(super) async fn run(worker: Arc<Worker>) -> queue::Result<()> {
+    let Worker { queue, clock, crons, .. } = &*worker;
     let mut reported = HashSet::new();
     loop {
-        let cued_ms = served.cron.wait(clock).await;
+        let due_ms = crons.wait(clock, 0).await;
         let now_ms = persist("read Redis's clock", || queue.now_ms()).await?;
-        served.cron.set((now_ms < cued_ms).then_some(cued_ms));
+        crons.set((now_ms < due_ms).then_some(due_ms));
         for (name, next_ms) in persist("read the crons", || queue.crons_due(now_ms)).await? {
             // One that this daemon cannot read, say for a zone that it lacks, must not stop the others.
             match queue.fire_cron(&name, next_ms, now_ms).await {

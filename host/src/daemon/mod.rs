@@ -1,42 +1,42 @@
-//! Wiring a daemon together, and the order in which it stops.
+//! Wiring a daemon together, and the order in which it starts and stops.
 
 mod cron;
 mod heartbeat;
-mod upkeep;
-mod watcher;
+mod sweeper;
+mod trimmer;
 
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::clock::Cue;
-use crate::queue::markers::Mode;
-use crate::queue::upkeep::Keep;
-use crate::queue::{self, Queue};
+use crate::queue::daemons::{Presence, Retention};
+use crate::queue::{self, Error, Queue, persist};
 use crate::registry::{self, Plugins};
 use crate::sandbox::Sandbox;
 use crate::sandbox::budget::Budget;
 use crate::task::attempt::Interruption;
+use crate::task::report;
 use crate::worker::runner::Runners;
-use crate::worker::{self, Worker};
+use crate::worker::{self, Worker, admission};
 
-/// How long the last words to Redis may take. With the default 25 s it stays within Kubernetes's 30.
+/// How long the last calls to Redis may take. With the default 25 s it stays within Kubernetes's 30.
 const FAREWELL: Duration = Duration::from_secs(3);
-/// A claim loop that has had no answer for this long is not ready.
+/// A worker that has had no answer for this long is not ready. It is the longest that one try of a call takes.
 const STALL: Duration = Duration::from_secs(5);
+/// How often a daemon that stands by asks whether the older ones have stopped. No task runs for this long.
+const STANDBY_POLL: Duration = Duration::from_millis(100);
 
 pub struct Config {
     pub plugins: PathBuf,
     pub lease: Duration,
-    pub keep: Keep,
+    pub retention: Retention,
     pub slots: usize,
     pub memory_budget: usize,
     pub cache_dir: Option<PathBuf>,
@@ -47,138 +47,136 @@ pub struct Config {
 
 pub struct Daemon {
     config: Config,
-    pub plugins: watch::Receiver<Arc<Plugins>>,
-    queues: Vec<Arc<Served>>,
-    runners: Arc<Runners>,
-    stopping: CancellationToken,
+    identity: report::Daemon,
+    host: worker::Host,
+    queues: Vec<Served>,
+    /// Cancelled when running attempts get no more time.
+    interrupting: CancellationToken,
 }
 
-/// One queue and what its loops share.
 struct Served {
-    worker: Arc<Worker>,
-    intake: Cue,
-    cron: Cue,
-    began: Instant,
-    /// Milliseconds from `began` to the last glance.
-    glanced_ms: AtomicU64,
+    queue: Queue,
+    settings: worker::Settings,
+    /// Empty until the queue is in this release's format.
+    worker: OnceLock<Arc<Worker>>,
 }
 
 impl Daemon {
     /// Guests have threads of their own, so however busy they are, the caller's runtime keeps leases and intake going.
-    pub async fn new(config: Config, queues: &[(Queue, Mode)]) -> anyhow::Result<Arc<Self>> {
+    pub async fn new(config: Config, queues: &[(Queue, admission::Settings)]) -> anyhow::Result<Arc<Self>> {
         for (queue, _) in queues {
             check(queue, config.allow_eviction).await?;
         }
         let sandbox = Arc::new(Sandbox::new(config.slots, config.cache_dir.as_deref())?);
-        let plugins = registry::watch(config.plugins.clone(), config.scan_interval, sandbox.clone())?;
-        let runners = Runners::new(sandbox, Budget::new(config.slots, config.memory_budget))?;
-        let mut served = Vec::new();
-        for (queue, markers) in queues {
-            let settings =
-                worker::Settings { lease: config.lease, keep: config.keep, markers: *markers, queues: queues.len() };
-            let worker = Worker::new(
-                queue.on_own_connection(None),
-                queue.now_ms().await?,
-                settings,
-                runners.clone(),
-                plugins.clone(),
-            );
-            served.push(Arc::new(Served {
-                worker,
-                intake: Cue::default(),
-                cron: Cue::default(),
-                began: Instant::now(),
-                glanced_ms: 0.into(),
-            }));
-        }
-        Ok(Arc::new(Self { config, plugins, queues: served, runners, stopping: CancellationToken::new() }))
+        let host = worker::Host {
+            plugins: registry::watch(config.plugins.clone(), config.scan_interval, sandbox.clone())?,
+            runners: Runners::new(sandbox, Budget::new(config.slots, config.memory_budget))?,
+            stopping: CancellationToken::new(),
+        };
+        let served = queues.iter().map(|(queue, admission)| Served {
+            queue: queue.on_own_connection(None),
+            settings: worker::Settings { lease: config.lease, admission: *admission, queues: queues.len() },
+            worker: OnceLock::new(),
+        });
+        let (queues, identity) = (served.collect(), heartbeat::identity());
+        Ok(Arc::new(Self { config, identity, host, queues, interrupting: CancellationToken::new() }))
     }
 
     /// Serves until `signal` ends. If it ends a second time, running attempts get no more time.
     pub async fn run(&self, mut signal: impl AsyncFnMut()) -> anyhow::Result<()> {
-        let (mut sources, mut claimers, mut rest) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
-        let identity = Arc::new(heartbeat::Identity::new());
-        for served in &self.queues {
-            self.spawn_loops(served, &identity, [&mut sources, &mut claimers, &mut rest]);
-            tracing::info!(queue = served.worker.queue.name(), redis = served.worker.queue.server(), "serving");
-        }
-        let failure = tokio::select! {
-            () = signal() => None,
-            ended = sources.join_next() => ended,
-            ended = claimers.join_next() => ended,
-            ended = rest.join_next() => ended,
-        };
-        if let Some(failure) = failure {
-            failure.context("a loop of the daemon crashed")??;
-            bail!("a loop of the daemon ended");
-        }
-
-        tracing::info!("stopping: running attempts have {:?} to finish", self.config.shutdown_timeout);
-        self.stopping.cancel();
-        self.runners.close();
-        sources.shutdown().await;
-        let mut drained = async || {
-            while claimers.join_next().await.is_some() {}
-            join_all(self.queues.iter().map(|served| served.worker.drained())).await;
+        let stop = async {
+            signal().await;
+            tracing::info!("stopping: running attempts have {:?} to finish", self.config.shutdown_timeout);
+            self.host.stopping.cancel();
+            _ = timeout(self.config.shutdown_timeout, signal()).await;
+            self.interrupting.cancel();
+            tokio::time::sleep(FAREWELL).await;
         };
         tokio::select! {
-            _ = timeout(self.config.shutdown_timeout, drained()) => {}
-            () = signal() => {}
-        }
-        self.queues.iter().for_each(|served| served.worker.stop_all(Interruption::Shutdown));
-        let farewell = async {
-            drained().await;
-            rest.shutdown().await;
-            join_all(self.queues.iter().map(|served| identity.withdraw(&served.worker.queue))).await;
-        };
-        if timeout(FAREWELL, farewell).await.is_err() {
-            tracing::warn!("Redis did not answer, so any task still held comes back when its lease runs out");
+            served = try_join_all(self.queues.iter().map(|served| self.serve(served))) => drop(served?),
+            () = self.host.runners.panicked.cancelled() => bail!("a loop that runs guests crashed"),
+            () = stop => tracing::warn!("Redis did not answer, so any task still held comes back when its lease runs out"),
         }
         tracing::info!("stopped");
         Ok(())
     }
 
-    /// `sources` can be dropped at any moment, `claimers` end by themselves, and `rest` must go on until the last
-    /// task is settled.
-    fn spawn_loops(
-        &self,
-        served: &Arc<Served>,
-        identity: &Arc<heartbeat::Identity>,
-        sets: [&mut JoinSet<queue::Result<()>>; 3],
-    ) {
-        let [sources, claimers, rest] = sets;
-        let (it, stopping) = (served.clone(), self.stopping.clone());
-        claimers.spawn(async move { it.worker.claim_until(&stopping).await });
-        let (it, stopping) = (served.clone(), self.stopping.clone());
-        claimers.spawn(async move { it.worker.take_in_until(&it.intake, &stopping).await });
-        sources.spawn(cron::run(served.clone()));
-        sources.spawn(upkeep::run(served.clone(), self.config.keep));
-        let it = served.clone();
-        rest.spawn(async move { it.worker.settle_forever().await });
-        let it = served.clone();
-        rest.spawn(async move { it.worker.keep_leases().await });
-        rest.spawn(watcher::run(served.clone(), self.plugins.clone()));
-        rest.spawn(identity.clone().beat(served.worker.queue.clone(), self.plugins.clone()));
+    /// One queue, from start to stop.
+    async fn serve(&self, served: &Served) -> anyhow::Result<()> {
+        let mut loops = JoinSet::new();
+        let Some(worker) = self.host.stopping.run_until_cancelled(self.start(served, &mut loops)).await else {
+            return Ok(());
+        };
+        let worker = worker?;
+        let wind_down = async {
+            self.host.stopping.cancelled().await;
+            if self.interrupting.run_until_cancelled(worker.drained()).await.is_none() {
+                worker.interrupt(Interruption::Shutdown);
+                worker.drained().await;
+            }
+        };
+        tokio::select! {
+            Some(ended) = loops.join_next() => {
+                ended.context("a loop of the daemon crashed")??;
+                bail!("a loop of the daemon ended");
+            }
+            () = wind_down => loops.shutdown().await,
+        }
+        // Failing to is harmless: the heartbeat lapses.
+        _ = timeout(FAREWELL, served.queue.withdraw(&self.identity.id)).await;
+        Ok(())
+    }
+
+    async fn start(&self, served: &Served, loops: &mut JoinSet<queue::Result<()>>) -> queue::Result<Arc<Worker>> {
+        let queue = &served.queue;
+        persist("migrate the queue", || migrate(queue)).await?;
+        // Redis must know what this daemon wants kept before its first task finishes.
+        let mut heart = heartbeat::Heart::new(queue, &self.identity, &self.config.retention, &self.host.plugins);
+        heart.beat(&Presence::default()).await?;
+
+        let now_ms = persist("read Redis's clock", || queue.now_ms()).await?;
+        let worker = Worker::start(queue, now_ms, served.settings, &self.host, loops);
+        loops.spawn(heart.run(worker.clone()));
+        loops.spawn(cron::run(worker.clone()));
+        loops.spawn(sweeper::Sweeper::new(&worker.queue).run());
+        loops.spawn(trimmer::Trimmer::new(&worker).run());
+        tracing::info!(queue = queue.name(), redis = queue.server(), "serving");
+        Ok(served.worker.get_or_init(|| worker).clone())
     }
 
     pub fn queues(&self) -> impl Iterator<Item = &Queue> {
-        self.queues.iter().map(|served| &served.worker.queue)
+        self.queues.iter().map(|served| &served.queue)
     }
 
-    /// Why the daemon is not claiming as it should, if it is not.
+    pub fn plugins(&self) -> Arc<Plugins> {
+        watch::Receiver::borrow(&self.host.plugins).clone()
+    }
+
+    /// Why the daemon is not claiming as it should, if it is not. One that stands by for older daemons is ready, since
+    /// a rolling upgrade stops those only once it is.
     pub fn unready(&self) -> Option<String> {
-        if self.stopping.is_cancelled() {
+        if self.host.stopping.is_cancelled() {
             return Some("stopping".into());
-        } else if !self.plugins.borrow().first_scan_done {
+        } else if !self.plugins().first_scan_done {
             return Some("loading plugins".into());
         }
-        let stalled = self.queues.iter().find(|served| {
-            let blind_for =
-                served.began.elapsed().saturating_sub(Duration::from_millis(served.glanced_ms.load(Relaxed)));
-            blind_for.max(served.worker.stalled_for()) > STALL
-        });
-        stalled.map(|served| format!("the claim loop of the queue {} is stalled", served.worker.queue.name()))
+        let is_stalled = |served: &&Served| served.worker.get().is_some_and(|worker| worker.stalled_for() > STALL);
+        let stalled = self.queues.iter().find(is_stalled)?;
+        Some(format!("the claim loop of the queue {} is stalled", stalled.queue.name()))
     }
+}
+
+/// Stands by for as long as daemons of an older release serve the queue.
+async fn migrate(queue: &Queue) -> queue::Result<()> {
+    let mut result = queue.migrate().await;
+    if result == Err(Error::OlderFormat) {
+        tracing::warn!(queue = queue.name(), "standing by until the daemons of the older release have stopped");
+    }
+    while result == Err(Error::OlderFormat) {
+        tokio::time::sleep(STANDBY_POLL).await;
+        result = queue.migrate().await;
+    }
+    result
 }
 
 async fn check(queue: &Queue, allow_eviction: bool) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::script::{Due, script};
 use super::{BATCH_TASKS, Error, Queue, Result, batch_length, record};
-use crate::task::{Key, NewTask, State};
+use crate::task::{Key, NewTask, State, When};
 
 /// What an add did.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -32,7 +32,8 @@ pub struct Added {
     pub id: String,
     #[serde(flatten)]
     pub outcome: Addition,
-    /// Of the new task, or for [`Addition::Exists`] of the one that has the id.
+    /// Of the new task, or for [`Addition::Exists`] of the one that has the id. If the history has dropped that one,
+    /// it is when that one finished.
     pub due_ms: u64,
 }
 
@@ -66,7 +67,8 @@ impl<'a> Prepared<'a> {
 #[derive(Serialize)]
 struct Request<'a> {
     ids: Vec<&'a str>,
-    times: Vec<i64>,
+    times: Vec<u64>,
+    delayed: Vec<usize>,
     chosen: Vec<usize>,
     replace: Vec<usize>,
     heads: usize,
@@ -144,17 +146,19 @@ impl Queue {
     }
 
     async fn add_batch(&self, batch: Vec<Prepared<'_>>, receipts: Key) -> Result<Vec<Added>> {
+        // A new task is stored alike in every format, so producers can be upgraded before their daemons.
+        let only_creates = batch.iter().all(|new| !new.task.replace);
         let mut call =
-            script!(Grow, "add", ["record", "waiting", "life"]).with_receipt_at(receipts, Key::random()).durable();
+            script!(Grow, "add").with_receipt_in(receipts, Key::random()).durable().in_any_format(only_creates);
         batch.iter().for_each(|new| call.executor(&new.task.executor));
         let indexes = |has: fn(&Prepared) -> bool| (1..).zip(&batch).filter(move |(_, new)| has(new));
         let time = |new: &Prepared| match Due::from(new.task.when) {
-            Due::At(ms) => ms as i64,
-            Due::Delay(ms) => -1 - ms as i64,
+            Due::At(ms) | Due::Delay(ms) => ms,
         };
         let request = Request {
             ids: batch.iter().map(|new| new.id.as_str()).collect(),
             times: batch.iter().map(time).collect(),
+            delayed: indexes(|new| matches!(new.task.when, When::In(_))).map(|(index, _)| index).collect(),
             chosen: indexes(|new| new.task.id.is_some()).map(|(index, _)| index).collect(),
             replace: indexes(|new| new.task.replace).map(|(index, _)| index).collect(),
             heads: call.all_bytes(batch.iter().map(|new| new.head.as_slice())),

@@ -7,17 +7,16 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use serde_json::json;
 
-use super::record::{Payload, Spec, Status, damaged, nonzero};
-use super::script::{Call, script};
+use super::record::{Payload, Spec, Status, damaged};
+use super::script::script;
 use super::{Queue, Result};
-use crate::task::Invalid;
 use crate::task::attempt::Attempt;
 use crate::task::effects::StateValue;
 use crate::task::limits::{Limits, Rate};
+use crate::task::member::Marker;
+use crate::task::report::Waiting;
 use crate::task::time::millis;
-
-/// A task that has lost this many leases is dead.
-const MOST_LOST_LEASES: u32 = 5;
+use crate::task::{Invalid, Key};
 
 /// What a daemon has room for. Sending the same token again gets the same tasks.
 pub struct Want<'a> {
@@ -26,45 +25,94 @@ pub struct Want<'a> {
     pub most: usize,
     pub digest: &'a [u8],
     pub limits: &'a Limits,
+    /// Under a rate, how much longer than usual the daemon needs to start a guest. A second at most.
+    pub extra_ms: u64,
 }
 
+#[derive(Default)]
 pub struct Claim {
     pub tasks: Vec<Claimed>,
     /// How many were taken from those that were due, with any that expired or were put off.
     pub taken: usize,
     /// When the executor next has a task that may start, if that is known: 0 if it has one already.
     pub next_ms: Option<u64>,
-    /// A pause or a limit lets none start before then, whatever is added.
-    pub held_back: bool,
+    /// A hold or a limit lets none start before then, whatever is added.
+    pub is_limited: bool,
+    /// Under a rate, a task that has not started before this time must be handed back.
+    pub start_by_ms: Option<u64>,
 }
 
 /// A claimed task, still in its stored form.
 pub struct Claimed {
-    pub id: Arc<str>,
+    id: Arc<str>,
     spec: ByteBuf,
-    /// Empty on a simple first attempt.
+    /// Empty if the task had none before the claim.
     status: ByteBuf,
     blob: Vec<u8>,
 }
 
+/// What settling a task must say about it, which spares Redis reading its spec.
+#[derive(Debug, Clone)]
+pub struct Label {
+    pub id: Arc<str>,
+    pub(super) group: Option<Box<str>>,
+    /// Of its id, spec and blob.
+    pub(super) bytes: usize,
+    /// The caller gave no id, so there is none to remember.
+    pub(super) has_made_id: bool,
+}
+
+/// An attempt, and the terms on which it may start.
+pub struct Opened {
+    pub attempt: Attempt,
+    /// The last moment at which it may start.
+    pub expires_ms: Option<u64>,
+    /// Its producer's marker, if that has yet to be checked.
+    pub marker: Option<Marker>,
+    /// Its last attempt lost a conflict, so this one reserves the state that it reads.
+    pub reserves_state: bool,
+}
+
 impl Claimed {
-    pub fn open(self, queue: &Arc<str>, executor: &Arc<str>) -> Result<Attempt, Invalid> {
-        let (status, spec) = Status::read(&self.status).zip(Spec::read(&self.spec)).ok_or_else(damaged)?;
-        let first = Attempt::first(self.id, queue.clone(), executor.clone(), spec.key, spec.first_due_ms);
-        let attempt = match spec.payload(self.blob).ok_or_else(damaged)? {
-            Payload::Member(member) => first.of_message(member.decode()?),
-            Payload::Param(param) => {
-                let (group, traceparent) = (spec.group.map(str::to_owned), spec.traceparent.map(str::to_owned));
-                Attempt { param, group, traceparent, ..first }
-            }
+    /// The second part is an error if the task's record is damaged.
+    pub fn open(self, queue: &Arc<str>, executor: &Arc<str>) -> (Label, Result<Opened, Invalid>) {
+        let spec = Spec::read(&self.spec);
+        let label = Label {
+            id: self.id.clone(),
+            group: spec.as_ref().and_then(|spec| spec.group).map(Box::from),
+            bytes: self.id.len() + self.spec.len() + self.blob.len(),
+            has_made_id: spec.as_ref().is_some_and(|spec| Key::parse(&self.id) == Some(spec.key)),
         };
-        Ok(Attempt {
-            marker: attempt.marker.filter(|_| !status.ran),
-            number: status.attempts.max(1),
-            conflicts: status.conflicts,
-            due_ms: nonzero(status.due_ms).unwrap_or(spec.first_due_ms),
-            ..attempt
-        })
+        let open = || {
+            let (status, spec) = Status::read(&self.status).zip(spec).ok_or_else(damaged)?;
+            let (param, message, marker) = match spec.payload(self.blob).ok_or_else(damaged)? {
+                Payload::Param(param) => (param, None, None),
+                Payload::Member(member) => {
+                    let message = member.decode()?;
+                    (Box::<str>::from(message.task.param).into(), Some(message.text), message.marker)
+                }
+            };
+            let attempt = Attempt {
+                id: self.id,
+                queue: queue.clone(),
+                executor: executor.clone(),
+                key: spec.key,
+                param,
+                group: spec.group.map(str::to_owned),
+                message,
+                traceparent: spec.traceparent.map(str::to_owned),
+                number: status.attempts.max(1),
+                first_due_ms: spec.first_due_ms,
+                due_ms: status.due_ms().unwrap_or(spec.first_due_ms),
+            };
+            Ok(Opened {
+                attempt,
+                expires_ms: spec.expires_ms().filter(|_| !status.admitted && status.lost == 0),
+                marker: marker.filter(|_| !status.admitted),
+                reserves_state: status.lane() == Some(Waiting::Conflict),
+            })
+        };
+        (label, open())
     }
 
     fn has_blob(&self) -> bool {
@@ -78,7 +126,7 @@ struct WantRequest<'a> {
     token: &'a str,
     most: usize,
     digest: usize,
-    at_most_once: bool,
+    marks_starts: bool,
     group_concurrency: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     concurrency: Option<u32>,
@@ -88,71 +136,82 @@ struct WantRequest<'a> {
     group_rate: Option<Spacing>,
 }
 
-/// A rate as evenly spaced starts. The slack lets a late claim catch up, and the gap is widened to pay for it, so
-/// that no period ever holds more starts than the rate.
+/// A rate as `lua/modules/rates.lua` takes it.
 #[derive(Serialize)]
 struct Spacing {
     gap_ms: f64,
-    slack_ms: f64,
+    catch_up_ms: u64,
+    window_ms: u64,
+    extra_ms: u64,
 }
 
-impl From<Rate> for Spacing {
-    fn from(rate: Rate) -> Self {
-        let slack_ms = 20.0;
-        Self { gap_ms: (millis(rate.period) as f64 + slack_ms) / f64::from(rate.count), slack_ms }
+impl Spacing {
+    /// Covers the round trip to a Redis in the same region, so that a fast rate is reached from there.
+    const CATCH_UP_MS: u64 = 20;
+    /// Leaves a guest 10 ms more than that, which is a few turns on a busy core.
+    const LEAST_WINDOW_MS: u64 = 30;
+
+    /// A task that misses its window wastes its slot, so a slow rate gets a wide window, at a cost of 1%.
+    fn new(rate: Rate, extra_ms: u64) -> Self {
+        let period_ms = millis(rate.period);
+        let window_ms = Self::LEAST_WINDOW_MS.max(period_ms / 100);
+        let gap_ms = (period_ms + window_ms) as f64 / f64::from(rate.count);
+        Self { gap_ms, catch_up_ms: Self::CATCH_UP_MS, window_ms, extra_ms }
     }
 }
 
-#[derive(Serialize, Default)]
-pub(super) struct Request<'a> {
+#[derive(Serialize)]
+struct Request<'a> {
     lease_ms: u64,
     wants: Vec<WantRequest<'a>>,
 }
 
-impl<'a> Request<'a> {
-    pub fn new(call: &mut Call<'a>, wants: &[Want<'a>], lease: Duration) -> Self {
-        let wants = wants.iter().map(|want| {
-            call.executor(want.executor);
-            WantRequest {
-                executor: want.executor,
-                token: want.token,
-                most: want.most,
-                digest: call.bytes(want.digest),
-                at_most_once: want.limits.at_most_once,
-                group_concurrency: want.limits.group_concurrency,
-                concurrency: want.limits.concurrency,
-                rate: want.limits.rate.map(Spacing::from),
-                group_rate: want.limits.group_rate.map(Spacing::from),
-            }
-        });
-        Self { lease_ms: millis(lease), wants: wants.collect() }
-    }
-}
-
-#[derive(Deserialize)]
-struct Reply {
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Answer {
     ids: Vec<Arc<str>>,
     specs: Vec<ByteBuf>,
     statuses: Vec<(usize, ByteBuf)>,
-    next_ms: i64,
-    held_back: bool,
     taken: usize,
+    next: Option<u64>,
+    is_limited: bool,
+    start_by: Option<u64>,
 }
+
+impl From<Answer> for Claim {
+    fn from(Answer { ids, specs, statuses, taken, next, is_limited, start_by }: Answer) -> Self {
+        let claimed = |(id, spec)| Claimed { id, spec, status: ByteBuf::new(), blob: Vec::new() };
+        let mut tasks: Vec<_> = ids.into_iter().zip(specs).map(claimed).collect();
+        statuses.into_iter().for_each(|(index, status)| tasks[index].status = status);
+        Self { tasks, taken, next_ms: next, is_limited, start_by_ms: start_by }
+    }
+}
+
+/// A running task's id, and the token of its claim.
+pub type Owner<'a> = (&'a str, &'a str);
 
 #[doc(hidden)]
 impl Queue {
     /// Claims one batch in all, for the first wants first, and answers for each.
     pub async fn claim(&self, wants: &[Want<'_>], lease: Duration) -> Result<Vec<Claim>> {
-        let mut call = script!(Drain, "claim", ["record", "waiting", "life", "claiming"]);
-        let request = Request::new(&mut call, wants, lease);
-        let replies: Vec<Reply> = call.send(self, &request).await?;
-        let claims = replies.into_iter().map(|reply| {
-            let claimed = |(id, spec)| Claimed { id, spec, status: ByteBuf::new(), blob: Vec::new() };
-            let mut tasks: Vec<_> = reply.ids.into_iter().zip(reply.specs).map(claimed).collect();
-            reply.statuses.into_iter().for_each(|(index, status)| tasks[index].status = status);
-            Claim { tasks, taken: reply.taken, next_ms: reply.next_ms.try_into().ok(), held_back: reply.held_back }
+        let mut call = script!(Drain, "claim");
+        let requests = wants.iter().map(|&Want { executor, token, most, digest, limits, extra_ms }| {
+            call.executor(executor);
+            WantRequest {
+                executor,
+                token,
+                most,
+                digest: call.bytes(digest),
+                marks_starts: limits.at_most_once,
+                group_concurrency: limits.group_concurrency,
+                concurrency: limits.concurrency,
+                rate: limits.rate.map(|rate| Spacing::new(rate, extra_ms)),
+                group_rate: limits.group_rate.map(|rate| Spacing::new(rate, extra_ms)),
+            }
         });
-        let mut claims: Vec<_> = claims.collect();
+        let request = Request { lease_ms: millis(lease), wants: requests.collect() };
+        let answers: Vec<Answer> = call.send(self, &request).await?;
+        let mut claims: Vec<Claim> = answers.into_iter().map(Claim::from).collect();
         self.read_blobs(wants, &mut claims).await?;
         Ok(claims)
     }
@@ -174,12 +233,18 @@ impl Queue {
         Ok(())
     }
 
+    /// Marks at-most-once tasks as started. Returns for each whether its guest may now be entered.
+    pub async fn mark_starts(&self, tasks: &[Owner<'_>]) -> Result<Vec<bool>> {
+        let (ids, tokens): (Vec<&str>, Vec<&str>) = tasks.iter().copied().unzip();
+        script!(Drain, "mark_starts").send(self, &json!({ "ids": ids, "tokens": tokens })).await
+    }
+
     /// Returns the tokens that have been reaped.
     pub async fn renew(&self, tokens: &[Arc<str>], lease: Duration) -> Result<Vec<String>> {
         let mut lost = Vec::new();
         for tokens in tokens.chunks(super::BATCH_TASKS) {
             let request = json!({ "tokens": tokens, "lease_ms": millis(lease) });
-            lost.extend(script!(Drain, "renew", []).send::<Vec<String>>(self, &request).await?);
+            lost.extend(script!(Drain, "renew").send::<Vec<String>>(self, &request).await?);
         }
         Ok(lost)
     }
@@ -187,13 +252,20 @@ impl Queue {
     /// Takes back one batch of tasks whose lease ran out before `before_ms`, so that a call that an outage delays
     /// takes no lease that ran out meanwhile. Returns how many claims and tasks that was.
     pub async fn reap(&self, before_ms: u64) -> Result<(usize, usize)> {
-        let request = json!({ "before": before_ms, "most_lost": MOST_LOST_LEASES });
-        script!(Drain, "reap", ["record", "waiting", "life"]).send(self, &request).await
+        script!(Drain, "reap").send(self, &json!({ "before": before_ms })).await
     }
 
-    pub async fn read_state(&self, executor: &str, key: &str) -> Result<Option<StateValue>> {
-        let call = script!(Read, "get_state", ["record", "waiting", "life", "effects"], ["state", "state-expiries"]);
-        let (value, hash): (String, String) = call.send(self, &json!({ "executor": executor, "key": key })).await?;
+    /// With an `owner`, this also reserves the key for that task until its attempt ends.
+    pub async fn read_state(&self, executor: &str, key: &str, owner: Option<Owner<'_>>) -> Result<Option<StateValue>> {
+        let mut request = json!({ "executor": executor, "key": key });
+        let call = match owner {
+            None => script!(Read, "get_state"),
+            Some((id, token)) => {
+                (request["id"], request["token"]) = (id.into(), token.into());
+                script!(Drain, "get_state")
+            }
+        };
+        let (value, hash): (String, String) = call.send(self, &request).await?;
         Ok((!hash.is_empty()).then_some(StateValue { value, hash }))
     }
 }

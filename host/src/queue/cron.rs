@@ -27,14 +27,15 @@ impl Queue {
         let next = cron.timetable()?.after(self.now_ms().await?);
         let next = next.ok_or_else(|| Invalid(format!("the cron expression {:?} never occurs", cron.expression)))?;
         let definition = serde_json::to_vec(cron).expect("plain data");
-        let mut call = script!(Grow, "set_cron", [], ["crons", "cron-times"]).with_receipt().durable();
+        let mut call = script!(Grow, "set_cron").with_receipt().durable().in_any_format(true);
         let request = json!({ "name": cron.name, "definition": call.bytes(&definition), "next": next });
         call.send(self, &request).await
     }
 
     /// Returns whether there was one. The tasks that it has made stay.
     pub async fn remove_cron(&self, name: &str) -> Result<bool> {
-        script!(Drain, "set_cron", [], ["crons", "cron-times"])
+        script!(Drain, "set_cron")
+            .in_any_format(true)
             .with_receipt()
             .durable()
             .send(self, &json!({ "name": name }))
@@ -81,7 +82,7 @@ impl Queue {
         let times = timetable.due(cron.missed, from_ms, now_ms, (BATCH_BYTES / param.len()).clamp(1, BATCH_TASKS));
         let heads: Vec<Vec<u8>> = times.iter().map(|_| record::head(&task, Key::next(), param.len(), None)).collect();
 
-        let mut call = script!(Drain, "fire_cron", ["record", "waiting", "life"], ["crons", "cron-times"]);
+        let mut call = script!(Drain, "fire_cron");
         call.executor(&cron.executor);
         let occurrence = |(at, head): (&u64, _)| {
             let instant = crate::task::time::zoned(*at, &jiff::tz::TimeZone::UTC).timestamp();

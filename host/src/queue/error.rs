@@ -21,6 +21,9 @@ pub enum Error {
     /// A newer release has written to the queue.
     #[error("the queue is stored in format {0}, which is newer than this ondue: upgrade it")]
     NewerFormat(String),
+    /// The change needs this release's stored format, which a daemon of an older release could not read.
+    #[error("a daemon of an older release still serves the queue, so only adds and reads work until it has stopped")]
+    OlderFormat,
     /// The server or a key is not fit to hold a queue.
     #[error("{0}")]
     Unfit(String),
@@ -40,7 +43,9 @@ fn has_code(error: &redis::RedisError, code: &str) -> bool {
 /// The connection is broken, or leads to a server that no longer holds the queue.
 pub(super) fn needs_new_connection(error: &redis::RedisError) -> bool {
     let dropped = error.is_io_error() || error.is_timeout() || error.kind() == redis::ErrorKind::Parse;
-    dropped || ["READONLY", "MOVED", "CLUSTERDOWN", "MASTERDOWN", "UNBLOCKED"].iter().any(|code| has_code(error, code))
+    // `CLOSED` is a script's own refusal of a connection that another call has given up.
+    let codes = ["READONLY", "MOVED", "CLUSTERDOWN", "MASTERDOWN", "UNBLOCKED", "CLOSED"];
+    dropped || codes.iter().any(|code| has_code(error, code))
 }
 
 /// Waiting may cure it. A slot that is migrating answers `ASK` or `TRYAGAIN` until it has arrived.
@@ -61,6 +66,8 @@ impl Error {
             Self::Full
         } else if error.code() == Some("NEWERFORMAT") {
             Self::NewerFormat(error.detail().unwrap_or_default().to_owned())
+        } else if error.code() == Some("MIGRATE") {
+            Self::OlderFormat
         } else {
             Self::Refused { server, cause }
         }

@@ -1,46 +1,37 @@
-//! Reading tasks by id, and the live daemons.
+//! Reading tasks by id.
 
 use std::time::Duration;
 
 use super::record::Record;
 use super::script::script;
-use super::{Queue, Result, Time, time_ms};
-use crate::task::report::Daemon;
-use crate::task::{State, Task};
+use super::{Queue, Result, time_ms};
+use crate::task::Task;
+
+/// `wait` asks again after 1 ms, and then half as often each time, down to this.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 impl Queue {
-    /// The task with this id, with the reason that it waits if it is due. A member of the producers' set is not
-    /// found by its `taskId` until it is due; [`list`](Self::list) finds it before.
+    /// The task with this id, with the reason that it waits if it is due.
+    ///
+    /// If no stored task has the id, this searches the producers' set for a member with that `taskId`.
     pub async fn show(&self, id: &str) -> Result<Option<Task>> {
-        let Some(mut task) = self.read_one(id).await? else { return Ok(None) };
-        if task.state == State::Scheduled {
-            task.waiting = self.why_waiting(&task).await?;
-        }
+        let Some(mut task) = self.find(id).await? else { return Ok(None) };
+        task.waiting = self.why_waiting(&task).await?;
         Ok(Some(task))
     }
 
-    /// Waits until the task is done, dead or cancelled. `None` means that it is no longer stored.
+    /// Waits until the task is done, dead or cancelled. `None` means that no task has the id, or has it any longer.
     pub async fn wait(&self, id: &str) -> Result<Option<Task>> {
-        let mut pause = Duration::from_millis(1);
-        loop {
-            match self.read_one(id).await? {
-                Some(task) if !task.state.is_finished() => tokio::time::sleep(pause).await,
-                task => return Ok(task),
+        let (mut found, mut pause) = (self.find(id).await?, Duration::from_millis(1));
+        while let Some(task) = found.as_ref().filter(|task| !task.state.is_finished()) {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+            match &task.member {
+                Some(member) if task.state == crate::State::Incoming && self.has_member(member).await? => {}
+                _ => found = self.find(id).await?,
             }
-            pause = (pause * 2).min(Duration::from_millis(50));
         }
-    }
-
-    /// The daemons that serve this queue now.
-    pub async fn daemons(&self) -> Result<Vec<Daemon>> {
-        let mut read = redis::pipe();
-        read.cmd("TIME").zrange_withscores(self.keys.of("daemons"), 0, -1).hvals(self.keys.of("reports"));
-        let (time, live, reports): (Time, std::collections::HashMap<String, f64>, Vec<String>) =
-            self.query(&read).await?;
-        let mut daemons: Vec<Daemon> = reports.iter().filter_map(|report| serde_json::from_str(report).ok()).collect();
-        daemons.retain(|daemon| live.get(&daemon.id).is_some_and(|until| *until > time_ms(time) as f64));
-        daemons.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(daemons)
+        Ok(found)
     }
 
     /// Redis's clock, in milliseconds since the Unix epoch.
@@ -50,14 +41,23 @@ impl Queue {
         Ok(time_ms(time))
     }
 
-    async fn read_one(&self, id: &str) -> Result<Option<Task>> {
-        Ok(self.read_some(&[id.to_owned()]).await?.pop().flatten())
+    async fn find(&self, id: &str) -> Result<Option<Task>> {
+        let stored = async || Result::<_>::Ok(self.read_some(&[id.to_owned()], true).await?.pop().flatten());
+        if let Some(task) = stored().await? {
+            return Ok(Some(task));
+        }
+        match self.find_members(id).await?.into_iter().next() {
+            Some(task) => Ok(Some(task)),
+            // The intake may have taken it during the search.
+            None => stored().await,
+        }
     }
 
-    /// As many of the first ids as fit in one reply, and always one.
-    pub(super) async fn read_some(&self, ids: &[String]) -> Result<Vec<Option<Task>>> {
-        let records: Vec<Record> =
-            script!(Read, "read", ["record"]).send(self, &serde_json::json!({ "ids": ids })).await?;
+    /// As many of the first ids as fit in one reply, and always one. `with_dropped` also finds the tasks of which only
+    /// the id is remembered.
+    pub(super) async fn read_some(&self, ids: &[String], with_dropped: bool) -> Result<Vec<Option<Task>>> {
+        let request = serde_json::json!({ "ids": ids, "with_dropped": with_dropped });
+        let records: Vec<Record> = script!(Read, "read").send(self, &request).await?;
         Ok(records.into_iter().zip(ids).map(|(record, id)| record.into_task(id)).collect())
     }
 }

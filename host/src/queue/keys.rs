@@ -40,8 +40,9 @@ impl Keys {
         [&self.prefix, "due:", executor].concat()
     }
 
-    pub fn groups(&self, executor: &str) -> String {
-        [&self.prefix, "groups:", executor].concat()
+    /// The keys that an executor has to itself.
+    pub fn of_executor(&self, executor: &str) -> [String; 3] {
+        ["due:", "groups:", "history:"].map(|kind| [&self.prefix, kind, executor].concat())
     }
 }
 

@@ -9,7 +9,9 @@ use redis::{AsyncConnectionConfig, ConnectionInfo, RedisResult};
 
 use super::address::Address;
 use super::error::{Error, Result, is_outage, needs_new_connection};
+use crate::task::Key;
 
+/// The pause between tries doubles from the first to the longest, which bounds how late a server's return is noticed.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -21,7 +23,6 @@ pub(super) struct Link {
     /// Held while connecting, so that callers share one new connection.
     connecting: tokio::sync::Mutex<()>,
     server: Mutex<String>,
-    connections: AtomicU64,
     down: AtomicBool,
     /// Counts the connections that this link and those made from it have given up. Each time, they all find their
     /// server again: one that is idle through a failover would go on with the old primary, which may still answer.
@@ -30,10 +31,10 @@ pub(super) struct Link {
 
 #[derive(Clone)]
 pub(super) struct Open {
-    connection: MultiplexedConnection,
+    pub connection: MultiplexedConnection,
     pub info: ConnectionInfo,
-    /// Counts this link's connections, so that a late failure does not close a newer one.
-    pub number: u64,
+    /// Tells this connection from every other, of any client.
+    pub id: Key,
     failures_before: u64,
 }
 
@@ -46,7 +47,6 @@ impl Link {
             timeout,
             open: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
-            connections: AtomicU64::default(),
             down: AtomicBool::default(),
             failures: Arc::default(),
         }
@@ -90,8 +90,7 @@ impl Link {
             let failures_before = self.failures.load(Ordering::Relaxed);
             let (connection, info) = self.address.connect(self.slot, &self.config()).await?;
             *self.server.lock().unwrap() = info.addr().to_string();
-            let number = self.connections.fetch_add(1, Ordering::Relaxed);
-            let open = Open { connection, info, number, failures_before };
+            let open = Open { connection, info, id: Key::random(), failures_before };
             *self.open.lock().unwrap() = Some(open.clone());
             Ok(open)
         };
@@ -102,7 +101,7 @@ impl Link {
 
     /// Sends until there is an answer or `patience` runs out. A command that timed out may have run, so whatever
     /// is sent must be safe to send again.
-    pub async fn run<T, F>(&self, patience: Option<Duration>, send: impl Fn(MultiplexedConnection) -> F) -> Result<T>
+    pub async fn run<T, F>(&self, patience: Option<Duration>, send: impl Fn(Open) -> F) -> Result<T>
     where
         F: Future<Output = RedisResult<T>>,
     {
@@ -131,14 +130,16 @@ impl Link {
         }
     }
 
-    async fn try_once<T, F>(&self, send: &impl Fn(MultiplexedConnection) -> F) -> RedisResult<T>
+    async fn try_once<T, F>(&self, send: &impl Fn(Open) -> F) -> RedisResult<T>
     where
         F: Future<Output = RedisResult<T>>,
     {
-        let Open { connection, number, .. } = self.connect().await?;
-        let answer = send(connection).await.map_err(first_error);
+        let open = self.connect().await?;
+        let id = open.id;
+        let answer = send(open).await.map_err(first_error);
+        // A late failure must not close a newer connection.
         if answer.as_ref().is_err_and(needs_new_connection)
-            && self.open.lock().unwrap().take_if(|open| open.number == number).is_some()
+            && self.open.lock().unwrap().take_if(|open| open.id == id).is_some()
         {
             self.failures.fetch_add(1, Ordering::Relaxed);
         }

@@ -3,13 +3,15 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::script::script;
+use super::members::incoming_task;
+use super::pages::{Entry, Merge, PageRequest};
+use super::record::Place;
 use super::{BATCH_TASKS, Filter, Queue, Result};
-use crate::task::member::Member;
-use crate::task::time::{MILLIS_FROM, epoch_to_ms};
+use crate::task::time::MILLIS_FROM;
 use crate::task::{Invalid, State, Task};
 
 /// Tasks, and where the next ones are.
@@ -24,16 +26,32 @@ pub struct Page {
 }
 
 /// A place in a listing. The default is the start; as text it can be kept and read back.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Cursor {
     index: Index,
     /// The score and member that were read last.
-    after: Option<(f64, ByteBuf)>,
+    after: Option<Entry>,
+    /// For an index that is a set for each executor: the filter's executor, and what has been read ahead. A cursor that
+    /// was text has none, and reads that again.
+    #[serde(skip)]
+    merge: Option<Box<(Option<String>, Merge)>>,
+}
+
+impl Cursor {
+    pub(super) fn at(index: Index) -> Self {
+        Self { index, ..Self::default() }
+    }
+}
+
+impl PartialEq for Cursor {
+    fn eq(&self, other: &Self) -> bool {
+        (self.index, &self.after) == (other.index, &other.after)
+    }
 }
 
 /// In the order of a listing. Finished tasks come newest first, and the others soonest first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-enum Index {
+pub(super) enum Index {
     #[default]
     Running,
     Dead,
@@ -76,8 +94,6 @@ impl FromStr for Cursor {
     }
 }
 
-type Entry = (f64, ByteBuf);
-
 impl Queue {
     /// Up to `limit` tasks that match, from the cursor on: running, dead, scheduled, incoming, then the history.
     /// A task that changes state during a listing may be missed or seen twice.
@@ -96,13 +112,20 @@ impl Queue {
 
     /// One bounded step of [`list`](Self::list). It may find nothing and still have a next page.
     pub async fn scan(&self, filter: &Filter, from: Cursor, limit: usize) -> Result<Page> {
+        self.scan_in(&Index::ALL, filter, from, limit).await
+    }
+
+    /// The same, through the indexes in this order.
+    pub(super) async fn scan_in(&self, order: &[Index], filter: &Filter, from: Cursor, limit: usize) -> Result<Page> {
         filter.check()?;
         let wanted = |index: &Index| index.states().iter().any(|state| filter.takes(*state));
-        let mut indexes = Index::ALL.into_iter().skip_while(|index| *index != from.index).filter(wanted);
+        let first = from.index;
+        let mut indexes = order.iter().copied().skip_while(|index| *index != first).filter(wanted);
         let Some(index) = indexes.next() else { return Ok(Page::default()) };
-        let entries = self.entries(index, filter, from.after.as_ref().filter(|_| index == from.index)).await?;
+        let mut cursor = if index == first { from } else { Cursor::at(index) };
+        let entries = self.entries(filter, &mut cursor).await?;
         if entries.is_empty() {
-            return Ok(Page { next: indexes.next().map(|index| Cursor { index, after: None }), ..Page::default() });
+            return Ok(Page { next: indexes.next().map(Cursor::at), ..Page::default() });
         }
 
         let tasks = match index {
@@ -110,49 +133,57 @@ impl Queue {
                 entries.iter().map(|entry| Some(incoming_task(entry))).collect()
             }
             _ => {
-                let id = |member| {
-                    if index == Index::Lines { read_place(member).map_or(member, |(_, id)| id) } else { member }
-                };
-                let ids: Vec<String> =
-                    entries.iter().map(|(_, member)| String::from_utf8_lossy(id(member)).into_owned()).collect();
-                self.read_some(&ids).await?
+                let ids = entries.iter().map(|(_, member)| {
+                    let place = (index == Index::Lines).then(|| Place::read(member)).flatten();
+                    String::from_utf8_lossy(place.map_or(member, |place| place.id)).into_owned()
+                });
+                self.read_some(&ids.collect::<Vec<_>>(), false).await?
             }
         };
         let mut page = Page::default();
         for (task, entry) in tasks.into_iter().zip(entries) {
             page.scanned += 1;
-            page.next = Some(Cursor { index, after: Some(entry) });
+            cursor.after = Some(entry);
             page.tasks.extend(task.filter(|task| index.states().contains(&task.state) && filter.matches(task)));
             if page.tasks.len() >= limit {
                 break;
             }
         }
-        Ok(page)
+        Ok(Page { next: Some(cursor), ..page })
     }
 
-    async fn entries(&self, index: Index, filter: &Filter, after: Option<&Entry>) -> Result<Vec<Entry>> {
+    async fn entries(&self, filter: &Filter, cursor: &mut Cursor) -> Result<Vec<Entry>> {
         // No member is empty, so an empty one stands before all with its score.
-        let start = |score: f64| after.cloned().unwrap_or((score, ByteBuf::new()));
-        let mut entries = match index {
+        let start = match cursor.index {
+            Index::IncomingMillis => Some(MILLIS_FROM),
+            Index::Dead | Index::History => filter.until_ms.map(|until| until as f64 + 1.0),
+            _ => None,
+        };
+        let after = cursor.after.clone().or(start.map(|score| (score, ByteBuf::new())));
+        let after = after.as_ref();
+        let page = async |index, reverse| {
+            let pages = self.pages(&[PageRequest { index, after, most: BATCH_TASKS }], reverse, None).await;
+            pages.map(|mut pages| pages.remove(0).entries)
+        };
+        let mut entries = match cursor.index {
             Index::Running => self.running(after).await?,
-            Index::Due => self.due_entries(filter, after).await?,
-            Index::Lines => {
-                let places = self.places_in_line(
-                    filter.executor.as_deref(),
-                    after.map(|(_, place)| place.as_slice()),
-                    BATCH_TASKS,
-                );
-                places.await?.into_iter().map(|place| (0.0, place.into())).collect()
-            }
-            Index::IncomingSeconds => self.page("incoming", false, after, BATCH_TASKS).await?,
-            Index::IncomingMillis => self.page("incoming", false, Some(&start(MILLIS_FROM)), BATCH_TASKS).await?,
-            Index::Dead | Index::History => {
-                let newest = start(filter.until_ms.map_or(f64::INFINITY, |until| until as f64 + 1.0));
-                self.page(if index == Index::Dead { "dead" } else { "history" }, true, Some(&newest), BATCH_TASKS)
-                    .await?
+            Index::Lines => self.places(filter.executor.as_deref(), after).await?,
+            Index::IncomingSeconds | Index::IncomingMillis => page(None, false).await?,
+            Index::Dead => page(Some("dead"), true).await?,
+            Index::Due | Index::History => {
+                let kept = cursor.merge.take().filter(|kept| kept.0 == filter.executor);
+                let mut merge = match kept {
+                    Some(kept) => kept.1,
+                    None => {
+                        Merge::new(self.sets_of(cursor.index, filter).await?, cursor.index == Index::History, after)
+                    }
+                };
+                let entries = merge.next_after(self, after).await?;
+                cursor.merge = Some(Box::new((filter.executor.clone(), merge)));
+                entries
             }
         };
-        entries.retain(|(score, _)| match index {
+        entries.retain(|(score, _)| match cursor.index {
             Index::IncomingSeconds => *score < MILLIS_FROM,
             Index::Dead | Index::History => *score >= filter.since_ms.unwrap_or(0) as f64,
             _ => true,
@@ -160,98 +191,46 @@ impl Queue {
         Ok(entries)
     }
 
+    /// The names of the executors' due sets, or of their histories.
+    async fn sets_of(&self, index: Index, filter: &Filter) -> Result<Vec<String>> {
+        let executors = match &filter.executor {
+            Some(executor) => vec![executor.clone()],
+            None if index == Index::Due => self.scheduled_executors().await?,
+            None => self.query::<(_,)>(redis::pipe().hkeys(self.keys.of("histories"))).await?.0,
+        };
+        let names = |kind| executors.iter().map(move |executor| format!("{kind}:{executor}"));
+        // Until a queue is migrated, all its executors share one history.
+        Ok(if index == Index::Due {
+            names("due").collect()
+        } else {
+            names("history").chain(["history".into()]).collect()
+        })
+    }
+
     async fn running(&self, after: Option<&Entry>) -> Result<Vec<Entry>> {
+        /// A map, or in format 1 an array of these three.
+        #[derive(Deserialize, Default)]
+        #[serde(default)]
+        struct Claim {
+            _executor: IgnoredAny,
+            _at_most_once: IgnoredAny,
+            ids: Vec<ByteBuf>,
+        }
         let (claims,): (Vec<Vec<u8>>,) = self.query(redis::pipe().hvals(self.keys.of("claims"))).await?;
-        let claims =
-            claims.iter().filter_map(|claim| rmp_serde::from_slice::<(String, bool, Vec<ByteBuf>)>(claim).ok());
+        let claims = claims.iter().filter_map(|claim| rmp_serde::from_slice::<Claim>(claim).ok());
         let mut ids: Vec<ByteBuf> =
-            claims.flat_map(|(_, _, ids)| ids).filter(|id| after.is_none_or(|(_, last)| id > last)).collect();
+            claims.flat_map(|claim| claim.ids).filter(|id| after.is_none_or(|(_, last)| id > last)).collect();
         ids.sort();
         ids.dedup();
         Ok(ids.into_iter().take(BATCH_TASKS).map(|id| (0.0, id)).collect())
     }
 
-    /// Merges the executors' due sets.
-    async fn due_entries(&self, filter: &Filter, after: Option<&Entry>) -> Result<Vec<Entry>> {
-        let executors: Vec<String> = match &filter.executor {
-            Some(executor) => vec![executor.clone()],
-            None => self.scheduled_executors().await?,
-        };
-        let each = (BATCH_TASKS / executors.len().max(1)).max(8);
-        let pages =
-            executors.iter().map(async |executor| self.page(&format!("due:{executor}"), false, after, each).await);
-        let pages = futures_util::future::try_join_all(pages).await?;
-        let order = |a: &Entry, b: &Entry| a.0.total_cmp(&b.0).then_with(|| a.1.cmp(&b.1));
-        // Past the end of a full page, that executor's next entries are unknown.
-        let known_until = pages
-            .iter()
-            .filter(|page| page.len() >= each)
-            .filter_map(|page| page.last())
-            .min_by(|a, b| order(a, b))
-            .cloned();
-        let mut entries: Vec<Entry> = pages.into_iter().flatten().collect();
-        entries.retain(|entry| known_until.as_ref().is_none_or(|last| order(entry, last).is_le()));
-        entries.sort_by(order);
-        entries.truncate(BATCH_TASKS);
-        Ok(entries)
+    async fn places(&self, executor: Option<&str>, after: Option<&Entry>) -> Result<Vec<Entry>> {
+        let (first, last) = executor.map_or(("-".into(), "+".into()), Place::range_of);
+        let from = after.map_or(first.into_bytes(), |(_, place)| [b"(", place.as_slice()].concat());
+        let mut read = redis::pipe();
+        read.zrangebylex_limit(self.keys.of("lines"), from, last, 0, BATCH_TASKS as isize);
+        let (places,): (Vec<Vec<u8>>,) = self.query(&read).await?;
+        Ok(places.into_iter().map(|place| (0.0, place.into())).collect())
     }
-
-    async fn page(&self, index: &str, reverse: bool, after: Option<&Entry>, most: usize) -> Result<Vec<Entry>> {
-        let mut call = script!(Read, "page", []);
-        if index != "incoming" {
-            call.key(index.to_owned());
-        }
-        let mut request = serde_json::json!({ "index": index, "reverse": reverse, "most": most });
-        if let Some((score, member)) = after {
-            request["score"] = score.to_string().into();
-            request["member"] = call.bytes(member).into();
-        }
-        Ok(scored(call.send(self, &request).await?).collect())
-    }
-
-    pub(super) async fn places_in_line(
-        &self,
-        executor: Option<&str>,
-        after: Option<&[u8]>,
-        most: usize,
-    ) -> Result<Vec<Vec<u8>>> {
-        let (first, last) = match executor {
-            Some(executor) => (format!("[{executor}\0"), format!("({executor}\u{1}")),
-            None => ("-".into(), "+".into()),
-        };
-        let from = after.map_or(first.into_bytes(), |place| [b"(", place].concat());
-        let (places,) =
-            self.query(redis::pipe().zrangebylex_limit(self.keys.of("lines"), from, last, 0, most as isize)).await?;
-        Ok(places)
-    }
-}
-
-/// Pairs up a reply of `WITHSCORES`.
-pub(super) fn scored(items: Vec<ByteBuf>) -> impl Iterator<Item = Entry> {
-    let mut items = items.into_iter();
-    std::iter::from_fn(move || {
-        let member = items.next()?;
-        Some((str::from_utf8(&items.next()?).ok()?.parse().ok()?, member))
-    })
-}
-
-/// The due time and id in a member of `lines`.
-pub(super) fn read_place(place: &[u8]) -> Option<(u64, &[u8])> {
-    use bytes::Buf;
-    let mut rest = &place[place.iter().position(|byte| *byte == 0)? + 1..];
-    let line_length = rest.try_get_u16().ok()?;
-    rest = rest.get(line_length.into()..)?;
-    Some((rest.try_get_uint(6).ok()?, rest.get(16..)?))
-}
-
-fn incoming_task((score, bytes): &Entry) -> Task {
-    let member = Member { bytes: bytes.to_vec(), score: *score };
-    let task = Task { state: State::Incoming, due_ms: epoch_to_ms(*score), ..Task::default() };
-    let task = match member.decode().map(|message| message.task) {
-        Ok(new) => {
-            Task { id: new.id.unwrap_or_default(), executor: new.executor, param: new.param, group: new.group, ..task }
-        }
-        Err(error) => Task { error: Some(error.0), ..task },
-    };
-    Task { member: Some(member), ..task }
 }

@@ -78,7 +78,7 @@ impl Markers {
             call.key(self.key(marker)).arg(key.to_string() + &marker.subject);
         }
         let call = &call;
-        let send = |mut connection| async move { call.invoke_async(&mut connection).await };
+        let send = |mut open: super::link::Open| async move { call.invoke_async(&mut open.connection).await };
         let refusals: HashMap<usize, String> = self.server.link.run(self.server.patience, send).await?;
         let verdicts = tasks.iter().zip(1..).map(|((key, marker), index)| {
             match refusals.get(&index).map(|receipt| receipt.split_at_checked(Key::TEXT_BYTES)) {
@@ -113,7 +113,7 @@ impl Markers {
                     )
                     .await
             };
-            if task.admitted || (task.started_ms.is_some() && has_pass().await?.0) {
+            if task.admitted || has_pass().await?.0 {
                 // Only the key's existence matters, but Java's serializer must be able to read the value.
                 commands.set(self.key(marker), self.server.options.key_encoding.encode("1"));
             }

@@ -2,17 +2,27 @@
 
 mod add;
 mod address;
+mod bulk;
+mod bundle;
 mod change;
 pub mod claim;
+mod commit;
 mod cron;
+pub mod daemons;
+pub mod ending;
 mod error;
+pub mod events;
 mod filter;
+pub mod holds;
 mod inspect;
 pub mod intake;
 mod keys;
 mod link;
 mod list;
 pub mod markers;
+mod members;
+mod pages;
+mod reasons;
 mod record;
 mod script;
 pub mod server;
@@ -26,12 +36,14 @@ use std::time::Duration;
 
 pub use add::{Added, Addition};
 pub use address::{check_url, loopback_port};
-pub use change::{BulkChange, Change, Progress};
+pub use bulk::{BulkChange, Progress};
+pub use change::Change;
 pub use cron::StoredCron;
 #[cfg(feature = "daemon")]
 pub(crate) use error::persist;
 pub use error::{Error, Result};
 pub use filter::Filter;
+pub use holds::{Pause, Scope};
 pub use list::{Cursor, Page};
 
 use crate::task::{Invalid, Key, check_id};
@@ -109,12 +121,13 @@ pub struct Queue {
     options: Arc<Options>,
     /// How long a call is sent again; `None` for ever.
     patience: Option<Duration>,
-    /// Name the receipts of this client's settlements and intakes, each of which are sent one at a time.
-    settler_id: Key,
-    intake_id: Key,
+    /// Where Redis keeps the receipt of this client's last settlement or intake, which it sends one at a time.
+    receipt_slot: Key,
+    observer: Option<Arc<events::Observer>>,
     single_adds: Arc<add::SingleAdds>,
 }
 
+/// Long enough for Sentinel or a Cluster to promote a replica, with their usual settings for a fast failover.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Queue {
@@ -135,8 +148,8 @@ impl Queue {
             link: Arc::new(link),
             options: Arc::new(options),
             patience: Some(PATIENCE),
-            settler_id: Key::random(),
-            intake_id: Key::random(),
+            receipt_slot: Key::random(),
+            observer: None,
             single_adds: Arc::default(),
         };
         queue.check_durability().await?;
@@ -156,18 +169,17 @@ impl Queue {
     #[doc(hidden)]
     pub fn on_own_connection(&self, patience: Option<Duration>) -> Self {
         let link = Arc::new(self.link.another());
-        Self {
-            link,
-            patience,
-            settler_id: Key::random(),
-            intake_id: Key::random(),
-            single_adds: Arc::default(),
-            ..self.clone()
-        }
+        Self { link, patience, receipt_slot: Key::random(), single_adds: Arc::default(), ..self.clone() }
+    }
+
+    /// The same queue on the same connection, whose calls are sent again for this long.
+    #[doc(hidden)]
+    pub fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self.clone() }
     }
 
     async fn query<T: redis::FromRedisValue>(&self, pipeline: &redis::Pipeline) -> Result<T> {
-        self.link.run(self.patience, |mut connection| async move { pipeline.query_async(&mut connection).await }).await
+        self.link.run(self.patience, |mut open| async move { pipeline.query_async(&mut open.connection).await }).await
     }
 }
 

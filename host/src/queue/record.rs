@@ -2,15 +2,19 @@
 
 use bytes::{Buf, BufMut};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_bytes::ByteBuf;
 
 use crate::task::member::Member;
+use crate::task::report::Waiting;
 use crate::task::time::millis;
 use crate::task::{Failure, Invalid, Key, NewTask, State, Task};
 
 const HAS_OPTIONS: u8 = 1;
 const IS_MEMBER: u8 = 2;
 const HAS_TRACEPARENT: u8 = 4;
+/// A MessagePack map of further fields. Scripts carry it along, and a release skips the fields that it does not know.
+const HAS_NAMED_FIELDS: u8 = 8;
 
 /// A large payload is stored apart, so that a batch of specs can be read without knowing their sizes. From about this
 /// size on, an entry of its own costs Redis less than passing it through Lua.
@@ -61,7 +65,7 @@ pub(super) struct Spec<'a> {
     pub first_due_ms: u64,
     pub key: Key,
     pub executor: &'a str,
-    pub expires_ms: Option<u64>,
+    expires_after_ms: Option<u64>,
     pub group: Option<&'a str>,
     pub traceparent: Option<&'a str>,
     pub blob_bytes: u64,
@@ -90,17 +94,25 @@ impl<'a> Spec<'a> {
         };
         let score = if kind & IS_MEMBER == 0 { None } else { Some(bytes.try_get_f64().ok()?) };
         let traceparent = if kind & HAS_TRACEPARENT == 0 { None } else { Some(get_text(&mut bytes, 1)?) };
+        if kind & HAS_NAMED_FIELDS != 0 {
+            let length = bytes.try_get_u16().ok()?;
+            bytes.split_off(..length.into())?;
+        }
         Some(Self {
             first_due_ms,
             key,
             executor,
-            expires_ms: nonzero(expires_ms),
+            expires_after_ms: nonzero(expires_ms),
             group: Some(group).filter(|group| !group.is_empty()),
             traceparent,
             blob_bytes,
             score,
             inline: bytes,
         })
+    }
+
+    pub fn expires_ms(&self) -> Option<u64> {
+        self.expires_after_ms.map(|after| self.first_due_ms + after)
     }
 
     /// `blob` is empty where none is stored. `None` if either is damaged.
@@ -116,26 +128,33 @@ impl<'a> Spec<'a> {
     }
 }
 
-/// The fields are in the order of `pack_status` in `lua/shared/record.lua`.
+/// A map of these fields, with any that has its default left out. Format 1 stored an array of the first 17, in this
+/// order, which serde reads too.
 #[derive(Debug, Default, Deserialize)]
+#[serde(default)]
 pub(super) struct Status {
-    pub state: State,
-    _token: String,
+    state: State,
+    _token: IgnoredAny,
     pub attempts: u32,
     pub lost: u32,
-    pub conflicts: u32,
-    pub due_ms: u64,
-    pub started_ms: u64,
-    pub finished_ms: u64,
-    pub digest: ByteBuf,
-    _size: u64,
-    _lane: ByteBuf,
-    _holds: bool,
-    pub ran: bool,
-    pub cancelling: bool,
-    pub replaced: bool,
-    _annexed: bool,
-    pub error: ByteBuf,
+    _conflicts: IgnoredAny,
+    due: u64,
+    started: u64,
+    finished: u64,
+    digest: ByteBuf,
+    _size: IgnoredAny,
+    lane: ByteBuf,
+    _holds_group: IgnoredAny,
+    pub admitted: bool,
+    cancelling: bool,
+    replaced: bool,
+    _has_other_entries: IgnoredAny,
+    error: ByteBuf,
+
+    claimed: u64,
+    claim_digest: ByteBuf,
+    error_in_failures: bool,
+    failures_dropped: u32,
 }
 
 impl Status {
@@ -143,6 +162,98 @@ impl Status {
     pub fn read(bytes: &[u8]) -> Option<Self> {
         if bytes.is_empty() { Some(Self::default()) } else { rmp_serde::from_slice(bytes).ok() }
     }
+
+    /// When its next attempt is due, if that is not its first due time.
+    pub fn due_ms(&self) -> Option<u64> {
+        nonzero(self.due)
+    }
+
+    /// What its lane makes it wait for.
+    pub fn lane(&self) -> Option<Waiting> {
+        lane(&self.lane)
+    }
+}
+
+/// Tells a lane from a group by the line's name. The names are those of `lua/modules/lanes.lua`.
+fn lane(line: &[u8]) -> Option<Waiting> {
+    let name = line.strip_prefix(b"\xff")?;
+    Some(if name == b"suspects" { Waiting::LostLeases } else { Waiting::Conflict })
+}
+
+/// A member of the sorted set `lines`.
+pub(super) struct Place<'a> {
+    line: &'a [u8],
+    pub due_ms: u64,
+    pub id: &'a [u8],
+}
+
+impl<'a> Place<'a> {
+    pub fn read(member: &'a [u8]) -> Option<Self> {
+        let mut rest = &member[member.iter().position(|byte| *byte == 0)? + 1..];
+        let line_length = rest.try_get_u16().ok()?;
+        let line = rest.split_off(..line_length.into())?;
+        Some(Self { line, due_ms: rest.try_get_uint(6).ok()?, id: rest.get(size_of::<Key>()..)? })
+    }
+
+    /// The bounds of an executor's places, for `ZRANGEBYLEX`.
+    pub fn range_of(executor: &str) -> (String, String) {
+        (format!("[{executor}\0"), format!("({executor}\u{1}"))
+    }
+
+    pub fn waits_for(&self) -> Waiting {
+        lane(self.line).unwrap_or(Waiting::Group)
+    }
+}
+
+/// As `lua/modules/failures.lua` writes it.
+#[derive(Deserialize)]
+struct FailureLog {
+    details: Vec<FailureDetail>,
+    attempts: Vec<FailedAttempt>,
+}
+
+#[derive(Deserialize)]
+struct FailureDetail {
+    error: String,
+    logs: Vec<String>,
+    digest: ByteBuf,
+    count: u32,
+}
+
+#[derive(Deserialize)]
+struct FailedAttempt {
+    at: u64,
+    number: u32,
+    /// Counts from 1.
+    detail: usize,
+}
+
+fn read_failures(bytes: &[u8]) -> Vec<Failure> {
+    if let Ok(FailureLog { details, attempts }) = rmp_serde::from_slice(bytes) {
+        let failure = |attempt: FailedAttempt| {
+            let FailureDetail { error, logs, digest, count } = details.get(attempt.detail.checked_sub(1)?)?;
+            let (error, logs) = (error.clone(), logs.clone());
+            Some(Failure {
+                at_ms: attempt.at,
+                attempt: attempt.number,
+                digest: hex(digest),
+                error,
+                logs,
+                count: *count,
+            })
+        };
+        return attempts.into_iter().filter_map(failure).collect();
+    }
+    let in_format_1: Vec<(u64, u32, ByteBuf, String, Vec<String>)> = rmp_serde::from_slice(bytes).unwrap_or_default();
+    let failure = |(at_ms, attempt, digest, error, logs): (_, _, ByteBuf, _, _)| Failure {
+        at_ms,
+        attempt,
+        digest: hex(&digest),
+        error,
+        logs,
+        count: 1,
+    };
+    in_format_1.into_iter().map(failure).collect()
 }
 
 /// Everything stored for one task, each part empty where there is none.
@@ -157,47 +268,47 @@ pub(super) struct Record {
 
 impl Record {
     pub fn into_task(self, id: &str) -> Option<Task> {
-        if self.spec.is_empty() {
+        if self.spec.is_empty() && self.status.is_empty() {
             return None;
         }
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let text = |bytes: &[u8]| Some(String::from_utf8_lossy(bytes).into_owned()).filter(|text| !text.is_empty());
         let json = |text: String| serde_json::value::RawValue::from_string(text).ok();
-        let status = Status::read(&self.status).unwrap_or_default();
-        let failures: Vec<(u64, u32, ByteBuf, String, Vec<String>)> =
-            rmp_serde::from_slice(&self.failures).unwrap_or_default();
+        let (status, failures) = (Status::read(&self.status).unwrap_or_default(), read_failures(&self.failures));
+        let whole_error = failures.last().filter(|_| status.error_in_failures).map(|failure| failure.error.clone());
+        // Redis learns when a guest started only as its attempt ends. Until then, the claim stands in for that.
+        let (started, digest) = match status.claimed {
+            0 => (status.started, &status.digest),
+            claimed => (claimed, &status.claim_digest),
+        };
         let mut task = Task {
             id: id.to_owned(),
             state: status.state,
-            result: Some(&self.result).filter(|result| !result.is_empty()).and_then(|result| json(text(result))),
-            error: Some(text(&status.error)).filter(|error| !error.is_empty()),
+            result: text(&self.result).and_then(json),
+            error: whole_error.or_else(|| text(&status.error)),
             attempts: status.attempts,
             lost_leases: status.lost,
-            started_ms: nonzero(status.started_ms),
-            finished_ms: nonzero(status.finished_ms),
-            digest: Some(hex(&status.digest)).filter(|digest| !digest.is_empty()),
-            admitted: status.ran,
+            started_ms: nonzero(started),
+            finished_ms: nonzero(status.finished),
+            digest: Some(hex(digest)).filter(|digest| !digest.is_empty()),
+            admitted: status.admitted,
+            lane: status.lane(),
             cancelling: status.cancelling,
             replacement_waits: status.replaced,
-            failures: failures
-                .into_iter()
-                .map(|(at_ms, attempt, digest, error, logs)| Failure {
-                    at_ms,
-                    attempt,
-                    digest: hex(&digest),
-                    error,
-                    logs,
-                })
-                .collect(),
+            failures,
+            failures_dropped: status.failures_dropped,
             ..Task::default()
         };
+        if self.spec.is_empty() {
+            return Some(Task { details_dropped: true, due_ms: status.finished, ..task });
+        }
         let read = Spec::read(&self.spec).and_then(|spec| Some((spec.payload(self.blob.into_vec())?, spec)));
         let Some((payload, spec)) = read else {
             return Some(Task { error: Some(damaged().0), ..task });
         };
         task.executor = spec.executor.to_owned();
-        task.due_ms = nonzero(status.due_ms).unwrap_or(spec.first_due_ms);
+        task.due_ms = status.due_ms().unwrap_or(spec.first_due_ms);
         task.first_due_ms = Some(spec.first_due_ms);
-        task.expires_ms = spec.expires_ms.map(|after| spec.first_due_ms + after);
+        task.expires_ms = spec.expires_ms();
         task.group = spec.group.map(str::to_owned);
         task.idempotency_key = Some(spec.key.to_string());
         match payload {
@@ -215,6 +326,6 @@ fn hex(bytes: &[u8]) -> String {
     data_encoding::HEXLOWER.encode(bytes)
 }
 
-pub(super) fn nonzero(number: u64) -> Option<u64> {
+fn nonzero(number: u64) -> Option<u64> {
     (number > 0).then_some(number)
 }

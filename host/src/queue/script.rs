@@ -1,7 +1,7 @@
-//! Calling a Lua script. `lua/shared/call.lua` is the other half.
+//! Calling a Lua script. `lua/modules/call.lua` is the other half.
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use redis::Value;
@@ -9,39 +9,17 @@ use redis::aio::MultiplexedConnection;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::bundle::Bundle;
+use super::events::{Events, Interest};
+use super::link::Open;
 use super::{BATCH_BYTES, BATCH_TASKS, Durability, Error, PATIENCE, Queue, Result};
 use crate::task::time::millis;
 use crate::task::{Key, When};
 
 /// The version of the stored format. A script refuses a queue with a higher one.
-pub const FORMAT: u32 = 1;
-/// A task that has lost this many leases may be what kills its daemon, and runs with few others.
-const SUSPECT_AFTER_LOST_LEASES: u32 = 3;
+pub const FORMAT: u32 = 2;
 /// Outlasts a caller's resends.
 const RECEIPT_LIFE: Duration = PATIENCE.saturating_mul(3);
-
-/// The keys that every script is given, after the producers' set and the receipt.
-const QUEUE_KEYS: &[&str] = &[
-    "meta",
-    "nothing",
-    "tasks",
-    "status",
-    "blobs",
-    "results",
-    "failures",
-    "replacements",
-    "counts",
-    "heads",
-    "lines",
-    "expiries",
-    "leases",
-    "claims",
-    "stops",
-    "history",
-    "dead",
-    "paused",
-    "rates",
-];
 
 /// What a script may do to a Redis that is at its `maxmemory`.
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -54,51 +32,52 @@ pub(super) enum Access {
     Drain,
 }
 
-pub(super) struct Script {
-    pub source: LazyLock<redis::Script>,
-    pub access: Access,
-    pub keys: &'static [&'static str],
-}
-
-/// `script!(Access, "file", ["shared file", ...], ["further key", ...])`
+/// `script!(Access, "file")`
 macro_rules! script {
-    ($access:ident, $file:literal, [$($shared:literal),*] $(, [$($key:literal),*])?) => {{
-        static SCRIPT: $crate::queue::script::Script = $crate::queue::script::Script {
-            source: std::sync::LazyLock::new(|| {
-                redis::Script::new(concat!(
-                    include_str!("lua/shared/call.lua"),
-                    $(include_str!(concat!("lua/shared/", $shared, ".lua")),)*
-                    include_str!(concat!("lua/", $file, ".lua")),
-                ))
-            }),
-            access: $crate::queue::script::Access::$access,
-            keys: &[$($($key),*)?],
-        };
-        $crate::queue::script::Call::new(&SCRIPT)
+    ($access:ident, $file:literal) => {{
+        static BUNDLE: std::sync::LazyLock<$crate::queue::bundle::Bundle> = std::sync::LazyLock::new(|| {
+            $crate::queue::bundle::Bundle::new($file, include_str!(concat!("lua/", $file, ".lua")))
+        });
+        $crate::queue::script::Call::new(&BUNDLE, $crate::queue::script::Access::$access)
     }};
 }
 pub(super) use script;
 
 pub(super) struct Call<'a> {
-    script: &'static Script,
+    bundle: &'static Bundle,
+    access: Access,
+    any_format: bool,
     executors: BTreeSet<String>,
     keys: BTreeSet<String>,
     bytes: Vec<&'a [u8]>,
-    receipt: Option<(Key, Key)>,
+    receipt: Option<Receipt>,
     durable: bool,
+}
+
+/// Where Redis keeps a call's reply, and what tells it from the replies of other calls that use the slot.
+#[derive(Serialize)]
+struct Receipt {
+    slot: String,
+    id: String,
+    life_ms: u64,
 }
 
 #[derive(Serialize)]
 struct Envelope<'a> {
     format: u32,
+    any_format: bool,
     prefix: &'a str,
     access: Access,
     batch_tasks: usize,
     batch_bytes: usize,
-    suspect_after: u32,
+    connection: String,
+    /// The connections on which earlier copies of this call were sent.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    closed: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    receipt: Option<String>,
-    receipt_ms: u64,
+    receipt: Option<&'a Receipt>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    events: Option<Interest>,
 }
 
 /// A due time in a request.
@@ -118,10 +97,16 @@ impl From<When> for Due {
     }
 }
 
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    Error::Unfit(format!("cannot read a script's reply: {cause}"))
+}
+
 impl<'a> Call<'a> {
-    pub fn new(script: &'static Script) -> Self {
+    pub fn new(bundle: &'static LazyLock<Bundle>, access: Access) -> Self {
         Self {
-            script,
+            bundle,
+            access,
+            any_format: access == Access::Read,
             executors: BTreeSet::new(),
             keys: BTreeSet::new(),
             bytes: Vec::new(),
@@ -157,13 +142,14 @@ impl<'a> Call<'a> {
 
     /// Makes a resend get the first answer.
     pub fn with_receipt(self) -> Self {
-        let request = Key::random();
-        self.with_receipt_at(request, request)
+        let id = Key::random();
+        self.with_receipt_in(id, id)
     }
 
-    /// The same for a caller that has one call out at a time, and so can use one key for all.
-    pub fn with_receipt_at(self, place: Key, request: Key) -> Self {
-        Self { receipt: Some((place, request)), ..self }
+    /// The same for a caller that has one call out at a time, and so can use one slot for all its receipts.
+    pub fn with_receipt_in(self, slot: Key, id: Key) -> Self {
+        let receipt = Receipt { slot: slot.to_string(), id: id.to_string(), life_ms: millis(RECEIPT_LIFE) };
+        Self { receipt: Some(receipt), ..self }
     }
 
     /// Waits as the queue's durability setting asks.
@@ -171,30 +157,53 @@ impl<'a> Call<'a> {
         Self { durable: true, ..self }
     }
 
+    /// Whether the call is right on a queue that has not been migrated. If not, it migrates the queue first.
+    pub fn in_any_format(self, any_format: bool) -> Self {
+        Self { any_format, ..self }
+    }
+
     /// In the request, `None` must be left out: Lua would read `null` as true.
     pub async fn send<T: DeserializeOwned>(mut self, queue: &Queue, request: &(impl Serialize + Sync)) -> Result<T> {
         let request = serde_json::to_vec(request).expect("a request is plain data");
-        let durability = if self.durable { queue.options.durability } else { Durability::Primary };
-        let unreadable = |cause: &dyn std::fmt::Display| Error::Unfit(format!("cannot read a script's reply: {cause}"));
         loop {
-            let command = self.command(queue, &request);
-            let send = |connection| self.evaluate(connection, &command, durability, queue);
-            match queue.link.run(queue.patience, send).await? {
-                None if durability == Durability::Replica => return Err(Error::Unconfirmed("a replica")),
-                None => return Err(Error::Unconfirmed("the append-only file")),
-                Some(Value::BulkString(reply)) => {
-                    return rmp_serde::from_slice(&reply).map_err(|error| unreadable(&error));
+            match self.send_until_answered(queue, &request).await {
+                Ok(Value::BulkString(reply)) => {
+                    let (answer, events): (T, Events) = rmp_serde::from_slice(&reply).map_err(unreadable)?;
+                    if let Some(observer) = &queue.observer {
+                        (observer.tell)(events);
+                    }
+                    return Ok(answer);
                 }
-                Some(executors) => {
-                    let executors: Vec<Vec<u8>> =
-                        redis::from_redis_value(executors).map_err(|error| unreadable(&error))?;
+                Ok(executors) => {
+                    let executors: Vec<Vec<u8>> = redis::from_redis_value(executors).map_err(unreadable)?;
                     let declared = self.executors.len();
                     self.executors.extend(executors.into_iter().filter_map(|name| String::from_utf8(name).ok()));
                     if self.executors.len() == declared {
-                        return Err(unreadable(&"it names a damaged task's executor"));
+                        return Err(unreadable("it names a damaged task's executor"));
                     }
                 }
+                Err(Error::OlderFormat) => queue.migrate().await?,
+                Err(Error::Refused { server, cause }) => {
+                    return Err(Error::Refused { server, cause: self.bundle.explain(&cause) });
+                }
+                Err(error) => return Err(error),
             }
+        }
+    }
+
+    async fn send_until_answered(&self, queue: &Queue, request: &[u8]) -> Result<Value> {
+        let durability = if self.durable { queue.options.durability } else { Durability::Primary };
+        let used = Mutex::new(BTreeSet::new());
+        let send = |open: Open| {
+            let mut used = used.lock().unwrap();
+            used.insert(open.id);
+            let closed = used.iter().filter(|id| **id != open.id).map(Key::to_string).collect();
+            self.evaluate(open.connection, self.command(queue, request, open.id, closed), durability, queue)
+        };
+        match queue.link.run(queue.patience, send).await? {
+            Some(reply) => Ok(reply),
+            None if durability == Durability::Replica => Err(Error::Unconfirmed("a replica")),
+            None => Err(Error::Unconfirmed("the append-only file")),
         }
     }
 
@@ -202,20 +211,20 @@ impl<'a> Call<'a> {
     async fn evaluate(
         &self,
         mut connection: MultiplexedConnection,
-        command: &redis::Cmd,
+        command: redis::Cmd,
         durability: Durability,
         queue: &Queue,
     ) -> redis::RedisResult<Option<Value>> {
         let reply = match command.query_async(&mut connection).await {
             Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.script.source.load_async(&mut connection).await?;
+                self.bundle.script.load_async(&mut connection).await?;
                 command.query_async(&mut connection).await?
             }
             reply => reply?,
         };
         let wait_ms = millis(queue.options.timeout / 2);
         let mut wait = redis::pipe();
-        // A resend writes nothing, and Redis waits only for this connection's writes.
+        // A resend may write nothing, and Redis waits only for this connection's writes.
         wait.hset(queue.keys.of("meta"), "confirmed", 1).ignore();
         let copies = match durability {
             Durability::Primary => return Ok(Some(reply)),
@@ -227,27 +236,28 @@ impl<'a> Call<'a> {
         Ok((copies > 0).then_some(reply))
     }
 
-    fn command(&self, queue: &Queue, request: &[u8]) -> redis::Cmd {
+    fn command(&self, queue: &Queue, request: &[u8], connection: Key, closed: Vec<String>) -> redis::Cmd {
         let keys = &queue.keys;
         let envelope = Envelope {
             format: FORMAT,
+            any_format: self.any_format,
             prefix: &keys.prefix,
-            access: self.script.access,
+            access: self.access,
             batch_tasks: BATCH_TASKS,
             batch_bytes: BATCH_BYTES,
-            suspect_after: SUSPECT_AFTER_LOST_LEASES,
-            receipt: self.receipt.map(|(_, request)| request.to_string()),
-            receipt_ms: millis(RECEIPT_LIFE),
+            connection: connection.to_string(),
+            closed,
+            receipt: self.receipt.as_ref(),
+            events: queue.observer.as_ref().map(|observer| observer.interest),
         };
-        let receipt = keys.of(&self.receipt.map_or("nothing".into(), |(place, _)| format!("receipt:{place}")));
-        let named = QUEUE_KEYS.iter().chain(self.script.keys).copied().chain(self.keys.iter().map(String::as_str));
-        let executors = self.executors.iter().flat_map(|executor| [keys.due(executor), keys.groups(executor)]);
+        let named = self.bundle.keys.iter().copied().chain(self.keys.iter().map(String::as_str));
+        let executors = self.executors.iter().flat_map(|executor| keys.of_executor(executor));
         let others: Vec<String> = named.map(|name| keys.of(name)).chain(executors).collect();
 
-        let size = request.len() + self.bytes.iter().map(|bytes| bytes.len()).sum::<usize>() + 1024;
-        let mut command = redis::Cmd::with_capacity(others.len() + self.bytes.len() + 7, size);
-        command.arg("EVALSHA").arg(self.script.source.get_hash()).arg(others.len() + 2);
-        command.arg(&keys.incoming).arg(receipt).arg(others);
+        let size = request.len() + self.bytes.iter().map(|bytes| bytes.len()).sum::<usize>() + 2048;
+        let mut command = redis::Cmd::with_capacity(others.len() + self.bytes.len() + 6, size);
+        command.arg("EVALSHA").arg(self.bundle.script.get_hash()).arg(others.len() + 1);
+        command.arg(&keys.incoming).arg(others);
         command.arg(serde_json::to_vec(&envelope).expect("plain data")).arg(request).arg(&self.bytes);
         command
     }

@@ -1,55 +1,35 @@
 //! Recording how attempts ended, with their effects.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::add::Prepared;
-use super::script::{Call, Due, script};
-use super::upkeep::Keep;
+use super::claim::Label;
+use super::commit::CommitRequest;
+use super::ending::{Commit, Ending, Failure, Verdict};
+use super::script::{Call, script};
 use super::{Queue, Result};
-use crate::task::effects::{Effects, FollowUp, Write};
 use crate::task::time::millis;
 use crate::task::{Key, State};
 
-/// What becomes of a task after an attempt.
-#[derive(Debug, Clone, Default)]
-pub struct Ending {
-    /// `Scheduled` for another attempt.
-    pub state: State,
-    /// The wait before that attempt. Without one, the task keeps its place.
-    pub delay: Option<Duration>,
-    /// The attempt does not count.
-    pub refund: bool,
-    /// The guest started, so the task can no longer expire and its marker has been checked.
-    pub ran: bool,
-    pub conflict: bool,
-    /// The task's group, which spares Redis reading its spec.
-    pub group: Option<String>,
-    pub result: Option<String>,
-    pub error: Option<String>,
-    pub logs: Vec<String>,
-    pub commit: Option<Box<Commit>>,
-}
+/// Sizes in the history are rounded up to this, so that tasks of about one size can share a status.
+const SIZE_STEP: usize = 64;
 
-/// Effects, and what the manifest says about them.
-#[derive(Debug, Clone, Default)]
-pub struct Commit {
-    pub effects: Effects,
-    pub allow_schedule: Vec<String>,
-    pub stream_max_len: Option<u64>,
-}
-
-/// The attempts of one claim that have ended.
+/// The tasks of one claim that have ended.
 pub struct Settlement<'a> {
     pub executor: &'a str,
     pub token: &'a str,
     /// None of the claim's other tasks is still running.
-    pub last: bool,
-    pub endings: Vec<(&'a str, &'a Ending)>,
+    pub is_last: bool,
+    pub endings: Vec<(&'a Label, &'a Ending)>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Settled {
+    pub rejections: Vec<Rejection>,
+    /// The history is over its limits by a batch or more.
+    pub needs_trimming: bool,
 }
 
 /// An ending that Redis did not record. Unless it was lost, the task is still running under its token.
@@ -58,7 +38,8 @@ pub struct Rejection {
     pub token: Arc<str>,
     pub id: Arc<str>,
     pub kind: Refusal,
-    pub reason: String,
+    /// The state key, or why the effects were refused.
+    pub detail: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -66,188 +47,149 @@ pub struct Rejection {
 pub enum Refusal {
     /// The token no longer holds the task.
     Lost,
-    /// State that the attempt read has changed.
+    /// State that the attempt read has changed, or is about to.
     Conflict,
+    /// An earlier task has reserved a key that the attempt wrote without reading. The same ending can commit later.
+    Reserved,
     /// An effect cannot be applied.
     Refused,
 }
 
 #[derive(Serialize)]
 struct Request<'a> {
-    keep: Keep,
+    has_effects: bool,
     claims: Vec<ClaimRequest<'a>>,
 }
 
-#[derive(Serialize, Default)]
+#[derive(Serialize)]
 struct ClaimRequest<'a> {
     executor: &'a str,
     token: &'a str,
-    last: bool,
-    done: Vec<&'a str>,
+    is_last: bool,
+    ids: Vec<&'a str>,
     groups: Vec<&'a str>,
     results: Vec<usize>,
-    ids: Vec<&'a str>,
     endings: Vec<EndingRequest<'a>>,
 }
 
 #[derive(Serialize)]
 struct EndingRequest<'a> {
-    state: State,
-    ran: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    refund: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    conflict: bool,
+    count: usize,
+    #[serde(flatten)]
+    shape: Shape<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    effects: Option<CommitRequest<'a>>,
+}
+
+/// An ending as `lua/modules/attempts.lua` takes it. Tasks with the same shape travel as one ending.
+#[derive(Serialize, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Shape<'a> {
+    /// Sets apart each ending that has a failure or effects, and keeps those in their order.
+    #[serde(skip)]
+    position: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    started: Option<u64>,
+    bytes: usize,
+    made_id: bool,
+    kind: Kind,
     #[serde(skip_serializing_if = "Option::is_none")]
     delay: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    result: Option<usize>,
+    state: Option<State>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<&'a str>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     logs: &'a [String],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    effects: Option<EffectsRequest<'a>>,
 }
 
-#[derive(Serialize)]
-struct EffectsRequest<'a> {
-    reads: Vec<Value>,
-    writes: Vec<Value>,
-    messages: Vec<Value>,
-    follow_ups: Vec<FollowUpRequest<'a>>,
-    executors: BTreeMap<&'a str, bool>,
+#[derive(Serialize, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    #[default]
+    Done,
+    Retry,
+    Dead,
+    Postponed,
+    Conflict,
+    Rejected,
+    Expired,
 }
 
-#[derive(Serialize)]
-struct FollowUpRequest<'a> {
-    id: &'a str,
-    chosen: bool,
-    #[serde(flatten)]
-    draft: Option<Draft>,
-}
-
-#[derive(Serialize)]
-struct Draft {
-    head: usize,
-    payload: usize,
-    #[serde(flatten)]
-    due: Due,
-}
-
-impl Ending {
-    /// What the ending adds to a script call: tasks' worth of work, and bytes.
-    pub fn weight(&self) -> (usize, usize) {
-        let text = self.result.iter().chain(&self.error).chain(&self.logs).map(String::len).sum::<usize>();
-        // A failure is written back with up to nine before it.
-        let bytes = if self.error.is_some() { text * 10 } else { text };
-        match &self.commit {
-            Some(commit) => (1 + commit.effects.operations(), bytes + commit.effects.bytes),
-            None => (1, bytes),
+impl<'a> Shape<'a> {
+    fn of(position: usize, label: &Label, ending: &'a Ending) -> Self {
+        let bytes = (label.bytes + ending.result().map_or(0, str::len)).next_multiple_of(SIZE_STEP);
+        let base = Self { bytes, made_id: label.has_made_id, ..Self::default() };
+        let rejected = |state, error| Self { kind: Kind::Rejected, state: Some(state), error: Some(error), ..base };
+        let (started_ms, verdict) = match ending {
+            Ending::Ran { started_ms, verdict } => (started_ms, verdict),
+            Ending::HandedBack { delay } => return Self { kind: Kind::Postponed, delay: delay.map(millis), ..base },
+            Ending::Expired => return Self { kind: Kind::Expired, ..base },
+            Ending::Unrunnable(reason) => return rejected(State::Dead, reason),
+            Ending::Withdrawn(reason) => return rejected(State::Cancelled, reason),
+        };
+        let ran = Self { started: Some(*started_ms), ..base };
+        let failed = |kind, Failure { error, logs }: &'a Failure| Self {
+            position: Some(position),
+            kind,
+            error: Some(error),
+            logs,
+            ..ran
+        };
+        match verdict {
+            Verdict::Done { commit, .. } => Self { position: commit.as_ref().map(|_| position), ..ran },
+            Verdict::Retry { failure, delay } => Self { delay: Some(millis(*delay)), ..failed(Kind::Retry, failure) },
+            Verdict::Dead(failure) => failed(Kind::Dead, failure),
+            Verdict::Postponed { delay } => Self { kind: Kind::Postponed, delay: delay.map(millis), ..ran },
+            Verdict::Conflict { key } => Self { kind: Kind::Conflict, key: Some(key), ..ran },
         }
+    }
+}
+
+impl<'a> Settlement<'a> {
+    /// `prepared` yields the follow-up tasks of each ending that has effects, in order.
+    fn request(
+        &self,
+        prepared: &mut impl Iterator<Item = &'a [Prepared<'a>]>,
+        call: &mut Call<'a>,
+    ) -> ClaimRequest<'a> {
+        let &Self { executor, token, is_last, ref endings } = self;
+        call.executor(executor);
+        let shapes: Vec<Shape> =
+            endings.iter().enumerate().map(|(index, (label, ending))| Shape::of(index, label, ending)).collect();
+        let mut order: Vec<usize> = (0..endings.len()).collect();
+        order.sort_by_key(|index| &shapes[*index]);
+
+        let sorted = || order.iter().map(|index| endings[*index]);
+        let mut groups: Vec<&str> = sorted().map(|(label, _)| label.group.as_deref().unwrap_or_default()).collect();
+        if groups.iter().all(|group| group.is_empty()) {
+            groups.clear();
+        }
+        let mut results: Vec<usize> =
+            sorted().map(|(_, ending)| ending.result().map_or(0, |result| call.bytes(result.as_bytes()))).collect();
+        if results.iter().all(|result| *result == 0) {
+            results.clear();
+        }
+        let endings = order.chunk_by(|a, b| shapes[*a] == shapes[*b]).map(|alike| {
+            let commit = endings[alike[0]].1.commit();
+            let effects = commit.map(|commit| commit.request(prepared.next().expect("one for each commit"), call));
+            EndingRequest { count: alike.len(), shape: shapes[alike[0]], effects }
+        });
+        let ids = sorted().map(|(label, _)| &*label.id).collect();
+        ClaimRequest { executor, token, is_last, ids, groups, results, endings: endings.collect() }
     }
 }
 
 impl Queue {
     /// One call at a time for each client. To send again after an error, give the same `request_id`.
     #[doc(hidden)]
-    pub async fn settle(&self, request_id: Key, settlements: &[Settlement<'_>], keep: Keep) -> Result<Vec<Rejection>> {
-        let commits =
-            settlements.iter().flat_map(|claim| &claim.endings).filter_map(|(_, ending)| ending.commit.as_ref());
-        let scheduled: Vec<Prepared> = commits
-            .flat_map(|commit| &commit.effects.follow_ups)
-            .filter_map(|follow_up| match follow_up {
-                FollowUp::Schedule(task) => Some(Prepared::new(task)),
-                FollowUp::Cancel(_) => None,
-            })
-            .collect();
-        let mut scheduled = scheduled.iter();
-
-        let mut call =
-            script!(Drain, "settle", ["record", "waiting", "life", "history", "effects"], ["state", "state-expiries"])
-                .with_receipt_at(self.settler_id, request_id);
-        let mut claims = Vec::new();
-        for &Settlement { executor, token, last, ref endings } in settlements {
-            call.executor(executor);
-            let mut claim = ClaimRequest { executor, token, last, ..ClaimRequest::default() };
-            for &(id, ending) in endings {
-                if ending.state == State::Done && ending.commit.is_none() {
-                    claim.done.push(id);
-                    claim.groups.push(ending.group.as_deref().unwrap_or_default());
-                    claim.results.push(ending.result.as_ref().map_or(0, |result| call.bytes(result.as_bytes())));
-                    continue;
-                }
-                claim.ids.push(id);
-                claim.endings.push(EndingRequest {
-                    state: ending.state,
-                    ran: ending.ran,
-                    refund: ending.refund,
-                    conflict: ending.conflict,
-                    delay: ending.delay.map(millis),
-                    result: ending.result.as_ref().map(|result| call.bytes(result.as_bytes())),
-                    error: ending.error.as_deref(),
-                    logs: &ending.logs,
-                    effects: ending.commit.as_ref().map(|commit| effects_request(commit, &mut scheduled, &mut call)),
-                });
-            }
-            if claim.groups.iter().all(|group| group.is_empty()) {
-                claim.groups.clear();
-            }
-            if claim.results.iter().all(|result| *result == 0) {
-                claim.results.clear();
-            }
-            claims.push(claim);
-        }
-        call.send(self, &Request { keep, claims }).await
+    pub async fn settle(&self, request_id: Key, settlements: &[Settlement<'_>]) -> Result<Settled> {
+        let commits = settlements.iter().flat_map(|claim| &claim.endings).filter_map(|(_, ending)| ending.commit());
+        let prepared: Vec<Vec<Prepared>> = commits.map(Commit::prepare).collect();
+        let mut each_prepared = prepared.iter().map(Vec::as_slice);
+        let mut call = script!(Drain, "settle").with_receipt_in(self.receipt_slot, request_id);
+        let claims = settlements.iter().map(|claim| claim.request(&mut each_prepared, &mut call)).collect();
+        call.send(self, &Request { has_effects: !prepared.is_empty(), claims }).await
     }
-}
-
-/// `scheduled` yields this commit's follow-up tasks next.
-fn effects_request<'a>(
-    commit: &'a Commit,
-    scheduled: &mut impl Iterator<Item = &'a Prepared<'a>>,
-    call: &mut Call<'a>,
-) -> EffectsRequest<'a> {
-    let effects = &commit.effects;
-    let reads = effects
-        .reads
-        .iter()
-        .map(|(key, read)| json!({ "key": key, "hash": read.as_ref().map_or("", |read| &read.hash) }));
-    let writes = effects.writes.iter().map(|(key, write)| match write {
-        Write::Set { value, ttl: None } => json!({ "key": key, "value": call.bytes(value.as_bytes()) }),
-        Write::Set { value, ttl: Some(ttl) } => {
-            json!({ "key": key, "value": call.bytes(value.as_bytes()), "ttl_ms": millis(*ttl) })
-        }
-        Write::Increment(by) => json!({ "key": key, "by": by.to_string() }),
-        Write::Delete => json!({ "key": key }),
-    });
-    let writes = writes.collect();
-    let messages = effects.messages.iter().map(|message| {
-        call.key(format!("stream:{}", message.stream));
-        let fields: Vec<usize> = message
-            .fields
-            .iter()
-            .flat_map(|(name, value)| [name, value])
-            .map(|text| call.bytes(text.as_bytes()))
-            .collect();
-        let mut request = json!({ "stream": message.stream, "fields": fields });
-        if let Some(max_len) = commit.stream_max_len {
-            request["max_len"] = max_len.to_string().into();
-        }
-        request
-    });
-    let messages = messages.collect();
-    let follow_ups = effects.follow_ups.iter().map(|follow_up| match follow_up {
-        FollowUp::Schedule(_) => {
-            let task = scheduled.next().expect("one was prepared for each");
-            let draft =
-                Draft { head: call.bytes(&task.head), payload: call.bytes(task.blob), due: task.task.when.into() };
-            FollowUpRequest { id: &task.id, chosen: task.task.id.is_some(), draft: Some(draft) }
-        }
-        FollowUp::Cancel(id) => FollowUpRequest { id, chosen: true, draft: None },
-    });
-    let follow_ups = follow_ups.collect();
-    commit.allow_schedule.iter().for_each(|executor| call.executor(executor));
-    let executors = commit.allow_schedule.iter().map(|executor| (executor.as_str(), true)).collect();
-    EffectsRequest { reads: reads.collect(), writes, messages, follow_ups, executors }
 }

@@ -1,14 +1,13 @@
-//! Counting tasks, and telling why due ones wait.
-
-use std::collections::{BTreeMap, HashMap, HashSet};
+//! Counting tasks.
 
 use serde_bytes::ByteBuf;
 
+use super::holds::Scope;
 use super::script::script;
-use super::{Cursor, Filter, Queue, Result, Time, time_ms};
-use crate::task::report::{ExecutorStats, PluginReport, Stats, Waiting};
+use super::{Cursor, Filter, Queue, Result};
+use crate::task::State;
+use crate::task::report::Stats;
 use crate::task::time::{LAST_MS, MILLIS_FROM};
-use crate::task::{State, Task};
 
 /// A member names its executor only once decoded, so only this many are counted by executor.
 const DECODED_MEMBERS: usize = 1000;
@@ -18,21 +17,21 @@ impl Queue {
     pub async fn stats(&self) -> Result<Stats> {
         self.check_keys().await?;
         let request = serde_json::json!({ "implausible_from": LAST_MS + 1 });
-        let (now_ms, counts, paused, incoming, implausible_scores): (u64, Vec<ByteBuf>, HashSet<String>, u64, u64) =
-            script!(Read, "count", []).send(self, &request).await?;
-        let daemons = self.daemons().await?;
+        let (now_ms, counts, incoming, implausible_scores): (u64, Vec<ByteBuf>, u64, u64) =
+            script!(Read, "count").send(self, &request).await?;
+        let fleet = self.fleet().await?;
 
         let mut stats = Stats {
             queue: self.name().to_owned(),
             server: self.server(),
             now_ms,
             implausible_scores,
-            intake_paused: paused.contains(""),
-            daemons: daemons.len(),
+            intake_paused: fleet.holds.on(Scope::Intake, now_ms).is_some(),
+            daemons: fleet.daemons,
             ..Stats::default()
         };
         stats.counts.incoming = incoming;
-        for (count, field) in super::list::scored(counts) {
+        for (count, field) in super::pages::scored(counts) {
             let (count, field) = (count as u64, String::from_utf8_lossy(&field));
             if let Some((Ok(state), executor)) =
                 field.split_once(':').map(|(state, executor)| (state.parse(), executor))
@@ -41,16 +40,16 @@ impl Queue {
                 *stats.executors.entry(executor.to_owned()).or_default().counts.of(state) = count;
             }
         }
-        for executor in paused {
-            stats.executors.entry(executor).or_default().paused = true;
+        for executor in fleet.holds.executors() {
+            let hold = fleet.holds.on(Scope::Executor(executor), now_ms);
+            stats.executors.entry(executor.to_owned()).or_default().paused = hold.is_some();
         }
         if incoming > 0 {
             self.count_incoming(&mut stats).await?;
         }
+        // Members that could not be decoded have no executor, and count only in the totals.
         stats.executors.remove("");
-
-        let serving = serving(&daemons);
-        self.explain(&mut stats.executors, &serving, stats.now_ms).await?;
+        self.explain(&mut stats.executors, &fleet, now_ms).await?;
         Ok(stats)
     }
 
@@ -65,7 +64,8 @@ impl Queue {
     #[doc(hidden)]
     pub async fn count_to_scan(&self, filter: &Filter) -> Result<u64> {
         let mut stats = self.stats().await?;
-        let (history,): (u64,) = self.query(redis::pipe().zcard(self.keys.of("history"))).await?;
+        let (history,): (Option<u64>,) = self.query(redis::pipe().hget(self.keys.of("meta"), "history_tasks")).await?;
+        let history = history.unwrap_or(0);
         let mut counts = stats.counts;
         (counts.done, counts.cancelled) = if filter.takes(State::Done) { (history, 0) } else { (0, history) };
         if let Some(executor) = &filter.executor {
@@ -91,57 +91,6 @@ impl Queue {
         Ok(())
     }
 
-    async fn explain(
-        &self,
-        executors: &mut BTreeMap<String, ExecutorStats>,
-        serving: &HashMap<&str, &PluginReport>,
-        now_ms: u64,
-    ) -> Result<()> {
-        let mut waiting: Vec<_> = executors.iter_mut().filter(|(_, stats)| stats.counts.scheduled > 0).collect();
-        if waiting.is_empty() {
-            return Ok(());
-        }
-        let mut read = redis::pipe();
-        for (executor, _) in &waiting {
-            let due = self.keys.due(executor);
-            read.zcard(&due).zrange_withscores(&due, 0, 0);
-        }
-        let indexes: Vec<(u64, Vec<(String, f64)>)> = self.query(&read).await?;
-        for ((executor, stats), (outside_lines, head)) in waiting.iter_mut().zip(indexes) {
-            stats.next_due_ms = head.first().map(|(_, due)| *due as u64);
-            let plugin = serving.get(executor.as_str()).copied();
-            let hold = executor_hold(plugin, stats.paused, stats.counts.running);
-            if stats.next_due_ms.is_some_and(|due| due <= now_ms) {
-                stats.waiting = hold;
-            } else if stats.counts.scheduled > outside_lines && self.has_due_line(executor, now_ms).await? {
-                stats.waiting = hold.filter(|hold| *hold != Waiting::Rate).or(Some(Waiting::Group));
-            }
-        }
-        Ok(())
-    }
-
-    /// Looks at the first few places only: it is a hint, and must stay quick.
-    async fn has_due_line(&self, executor: &str, now_ms: u64) -> Result<bool> {
-        let places = self.places_in_line(Some(executor), None, 64).await?;
-        Ok(places.iter().any(|place| super::list::read_place(place).is_some_and(|(due_ms, _)| due_ms <= now_ms)))
-    }
-
-    pub(super) async fn why_waiting(&self, task: &Task) -> Result<Option<Waiting>> {
-        let (keys, executor) = (&self.keys, task.executor.as_str());
-        let mut read = redis::pipe();
-        read.cmd("TIME").sismember(keys.of("paused"), executor).hget(keys.of("counts"), format!("running:{executor}"));
-        read.zscore(keys.due(executor), &task.id);
-        let (time, paused, running, score): (Time, bool, Option<u64>, Option<f64>) = self.query(&read).await?;
-        if task.due_ms > time_ms(time) {
-            return Ok(None);
-        }
-        let daemons = self.daemons().await?;
-        let hold = executor_hold(serving(&daemons).get(executor).copied(), paused, running.unwrap_or(0));
-        // It is in its group's line, or its group's rate has put it off.
-        let group_holds = task.group.is_some() && score.is_none_or(|score| score > time_ms(time) as f64);
-        Ok(hold.or(group_holds.then_some(Waiting::Group)))
-    }
-
     /// How many tasks fall due in each of the spans that end at these times. The first span includes the overdue.
     /// Tasks that wait in a group are counted only as the group's next, and only the fullest executors' at all.
     pub async fn forecast(&self, ends_ms: &[u64], most_executors: usize) -> Result<Vec<u64>> {
@@ -161,20 +110,5 @@ impl Queue {
         let counts: Vec<u64> = self.query(&read).await?;
         let totals = counts.chunks(2 + executors.len()).map(|counts| counts.iter().sum::<u64>());
         Ok(totals.scan(0, |before, total| Some(total.saturating_sub(std::mem::replace(before, total)))).collect())
-    }
-}
-
-fn serving(daemons: &[crate::task::report::Daemon]) -> HashMap<&str, &PluginReport> {
-    let plugins = daemons.iter().flat_map(|daemon| &daemon.plugins);
-    plugins.filter(|plugin| plugin.digest.is_some()).map(|plugin| (plugin.executor.as_str(), plugin)).collect()
-}
-
-/// What holds every due task of an executor.
-fn executor_hold(plugin: Option<&PluginReport>, paused: bool, running: u64) -> Option<Waiting> {
-    match plugin {
-        _ if paused => Some(Waiting::Paused),
-        None => Some(Waiting::NoPlugin),
-        Some(plugin) if plugin.concurrency.is_some_and(|most| running >= most.into()) => Some(Waiting::Concurrency),
-        Some(plugin) => plugin.rate.as_ref().map(|_| Waiting::Rate),
     }
 }

@@ -1,50 +1,59 @@
-//! A daemon's chores: the sweep and its heartbeat.
+//! Chores that go in bounded steps: sweeping, trimming the history, and migrating the stored format.
 
-use std::time::Duration;
-
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Deserialize;
 use serde_json::json;
 
 use super::script::script;
-use super::{Queue, Result};
-use crate::task::time::millis;
+use super::{Error, Queue, Result};
 
-/// How much history stays: the newest done and cancelled tasks within all three.
-#[derive(Debug, Clone, Copy, serde::Serialize)]
-pub struct Keep {
-    pub tasks: u64,
-    pub bytes: u64,
-    pub ms: u64,
+/// Where trimming has got to.
+#[derive(Debug, Default, Deserialize)]
+pub struct Trim {
+    pub has_more: bool,
+    /// Those that the next step is likely to trim.
+    executors: Vec<String>,
 }
 
-impl Default for Keep {
-    fn default() -> Self {
-        Self { tasks: 100_000, bytes: 64 << 20, ms: 7 * 86_400_000 }
-    }
-}
-
-impl Keep {
-    /// More tasks than the default get more room in proportion, or asking for them would change nothing.
-    pub fn at_most(tasks: u64) -> Self {
-        let usual = Self::default();
-        Self { tasks, bytes: usual.bytes.max((usual.bytes / usual.tasks).saturating_mul(tasks)), ..usual }
-    }
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Migration {
+    Done,
+    More,
+    Blocked,
 }
 
 #[doc(hidden)]
 impl Queue {
-    /// One step of expiring tasks and state and trimming the history. Returns whether there may be more to do.
-    pub async fn sweep(&self, keep: Keep) -> Result<bool> {
-        let call = script!(Drain, "sweep", ["record", "waiting", "life", "history"], ["state", "state-expiries"]);
-        call.send(self, &json!({ "keep": keep })).await
+    /// One step of dropping what has expired. `max_memory` is Redis's, or zero. Returns whether there may be more.
+    pub async fn sweep(&self, max_memory: u64) -> Result<bool> {
+        script!(Drain, "sweep").send(self, &json!({ "max_memory": max_memory })).await
     }
 
-    /// Says that a daemon lives for `live` more, or with zero that it has gone. Returns whether Redis has its report.
-    pub async fn heartbeat(&self, daemon: &str, live: Duration, report: Option<&str>) -> Result<bool> {
-        let mut call = script!(Drain, "heartbeat", [], ["daemons", "reports"]);
-        let mut request = json!({ "daemon": daemon, "live_ms": millis(live) });
-        if let Some(report) = report {
-            request["report"] = call.bytes(report.as_bytes()).into();
+    /// One step of trimming the history to its limits, or past them if Redis is short of memory.
+    pub async fn trim(&self, last: &Trim, is_short_of_memory: bool) -> Result<Trim> {
+        let mut call = script!(Drain, "trim");
+        last.executors.iter().for_each(|executor| call.executor(executor));
+        let trim: Trim = call.send(self, &json!({ "is_short_of_memory": is_short_of_memory })).await?;
+        Ok(if trim.has_more { trim } else { Trim { executors: last.executors.clone(), ..trim } })
+    }
+
+    /// One step of the migration. Returns whether there is more to do.
+    pub async fn migrate_step(&self) -> Result<bool> {
+        match script!(Drain, "migrate").in_any_format(true).send(self, &json!({})).await? {
+            Migration::Done => Ok(false),
+            Migration::More => Ok(true),
+            Migration::Blocked => Err(Error::OlderFormat),
         }
-        call.send(self, &request).await
+    }
+
+    /// Brings the queue to this release's format, unless a daemon of an older release serves it.
+    pub fn migrate(&self) -> BoxFuture<'_, Result<()>> {
+        async {
+            while self.migrate_step().await? {}
+            Ok(())
+        }
+        .boxed()
     }
 }

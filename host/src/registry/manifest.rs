@@ -19,7 +19,7 @@ use crate::text_file::{Parsed, read_toml};
 pub struct Manifest {
     #[serde(deserialize_with = "file_name")]
     component: Option<String>,
-    #[serde(deserialize_with = "timeout")]
+    #[serde(deserialize_with = "positive_duration")]
     pub timeout: Duration,
     pub memory: Parsed<ByteSize>,
     pub attempts: NonZero<u32>,
@@ -37,6 +37,8 @@ pub struct Manifest {
     #[serde(deserialize_with = "names")]
     pub allow_publish: Vec<String>,
     pub stream_max_len: Option<NonZero<u32>>,
+    #[serde(deserialize_with = "keep_done")]
+    pub keep_done: Option<Duration>,
     pub config: toml::Table,
     pub secrets: BTreeMap<String, Source>,
 }
@@ -60,8 +62,8 @@ const NEVER_CONFIG: [&str; 8] = [
     "group_concurrency",
     "group_rate",
 ];
-const PERHAPS_CONFIG: [&str; 8] =
-    ["component", "timeout", "memory", "attempts", "backoff", "reuse", "concurrency", "rate"];
+const PERHAPS_CONFIG: [&str; 9] =
+    ["keep_done", "component", "timeout", "memory", "attempts", "backoff", "reuse", "concurrency", "rate"];
 
 pub const DEFAULT_MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
@@ -85,6 +87,7 @@ impl Default for Manifest {
             allow_schedule: Vec::new(),
             allow_publish: Vec::new(),
             stream_max_len: None,
+            keep_done: None,
             config: toml::Table::new(),
             secrets: BTreeMap::new(),
         }
@@ -125,9 +128,13 @@ fn file_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String
     Ok(Some(bare.to_owned()))
 }
 
-fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let Parsed(timeout) = Parsed::<Duration>::deserialize(deserializer)?;
-    if timeout.is_zero() { Err(D::Error::custom("it must be more than zero")) } else { Ok(timeout) }
+fn positive_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let Parsed(duration) = Parsed::<Duration>::deserialize(deserializer)?;
+    if duration.is_zero() { Err(D::Error::custom("it must be more than zero")) } else { Ok(duration) }
+}
+
+fn keep_done<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    positive_duration(deserializer).map(Some)
 }
 
 fn names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {

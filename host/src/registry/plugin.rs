@@ -22,6 +22,8 @@ pub struct Plugin {
     pub limits: Limits,
     pub retries: Retries,
     pub stream_max_len: Option<u64>,
+    /// How long its history is kept, outside the limits that other executors share.
+    pub keep_done: Option<Duration>,
     /// What in its manifest may not be as meant.
     pub doubts: Vec<String>,
     secret_names: Vec<String>,
@@ -79,6 +81,7 @@ impl Plugin {
                 at_most_once,
             },
             stream_max_len: manifest.stream_max_len.map(|most| most.get().into()),
+            keep_done: manifest.keep_done,
             doubts: manifest.doubts(),
             secret_names: manifest.secrets.keys().cloned().collect(),
             idle: IdleInstances::default(),

@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use super::bindings::ondue::executor::{follow_ups, state, streams};
-use super::guest::Guest;
+use super::guest::{Current, Guest};
+use super::stop::Stop;
 use crate::task::effects::{Effects, FollowUp, StateValue, StreamMessage, Write};
 use crate::task::text::clip;
 use crate::task::time::check_duration;
@@ -19,17 +20,20 @@ const MOST_READ_BYTES: usize = 8 << 20;
 const MOST_FIELDS: usize = 64;
 
 /// Reads a key of an executor's committed state.
-pub type StateReader =
-    Arc<dyn Fn(Arc<str>, String) -> BoxFuture<'static, Result<Option<StateValue>, String>> + Send + Sync>;
+pub trait StateReader: Send + Sync {
+    fn read<'a>(&'a self, executor: &'a str, key: &'a str) -> StateRead<'a>;
+}
+
+pub type StateRead<'a> = BoxFuture<'a, Result<Option<StateValue>, String>>;
 
 pub struct Ledger {
     pub effects: Effects,
-    reader: StateReader,
+    reader: Arc<dyn StateReader>,
     read_bytes: usize,
 }
 
 impl Ledger {
-    pub fn new(reader: StateReader) -> Self {
+    pub fn new(reader: Arc<dyn StateReader>) -> Self {
         Self { effects: Effects::default(), reader, read_bytes: 0 }
     }
 
@@ -48,7 +52,7 @@ impl Ledger {
         Ok(())
     }
 
-    async fn get(&mut self, executor: &Arc<str>, key: String) -> Result<Option<String>, Invalid> {
+    async fn get(&mut self, executor: &str, key: String, stop: &Stop) -> Result<Option<String>, Invalid> {
         task::check_length("state key", key.len(), MAX_ID_BYTES)?;
         let by = match self.effects.writes.get(&key) {
             Some(Write::Set { value, .. }) => return Ok(Some(value.clone())),
@@ -61,7 +65,7 @@ impl Ledger {
             if self.read_bytes > MOST_READ_BYTES {
                 return Err(Invalid("an attempt may read at most 8 MiB of state".into()));
             }
-            let read = (self.reader)(executor.clone(), key.clone()).await.map_err(Invalid)?;
+            let read = stop.excusing(self.reader.read(executor, &key)).await.map_err(Invalid)?;
             self.read_bytes += read.as_ref().map_or(0, |read| read.value.len());
             self.effects.reads.insert(key.clone(), read);
         }
@@ -121,7 +125,8 @@ impl Guest {
 
 impl state::Host for Guest {
     async fn get(&mut self, key: String) -> Result<Option<String>, String> {
-        let value = self.current.ledger.get(&self.current.attempt.executor, key).await;
+        let Current { ledger, attempt, limiter, .. } = &mut self.current;
+        let value = ledger.get(&attempt.executor, key, &limiter.stop).await;
         self.answer(value)
     }
 

@@ -122,7 +122,7 @@ impl task::Host for Guest {
     }
 
     fn deadline_ms(&mut self) -> u64 {
-        self.current.deadline_ms
+        self.current.deadline_ms + self.current.limiter.stop.excused().map_or(0, crate::task::time::millis)
     }
 
     fn idempotency_key(&mut self) -> String {

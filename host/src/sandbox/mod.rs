@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use wasmtime::component::Linker;
 
-pub use effects::StateReader;
+pub use effects::{StateRead, StateReader};
 pub use program::{MAX_COMPONENT_BYTES, Program};
 pub use run::{Context, IdleInstances, REASON_BYTES, Report};
 

@@ -34,7 +34,7 @@ static IDLE_INSTANCES: AtomicUsize = AtomicUsize::new(0);
 pub struct Context {
     pub stop: Arc<Stop>,
     pub charge: Charge,
-    pub state: StateReader,
+    pub state: Arc<dyn StateReader>,
     /// Counts the caller's guests that have used up a turn and want another.
     pub waiting_for_cpu: Arc<AtomicUsize>,
     pub now_ms: u64,
@@ -47,6 +47,12 @@ pub struct Report {
     /// The last lines of output.
     pub logs: Vec<String>,
     pub memory: usize,
+}
+
+impl Report {
+    pub fn of(end: End) -> Self {
+        Self { end, effects: Effects::default(), logs: Vec::new(), memory: 0 }
+    }
 }
 
 /// A plugin's instances between tasks, where its manifest asks for reuse. They go when the plugin does.
@@ -89,22 +95,29 @@ impl Sandbox {
         let mut instance = self.instance(policy, idle, attempt, param.len(), context);
 
         let returned = {
-            let mut call = pin!(instance.call(program, &param));
+            let (mut call, mut timer) = (pin!(instance.call(program, &param)), None);
             // Epochs bring a spinning guest back here, and the timer one that is blocked in a host call.
-            let turns = std::future::poll_fn(|cx| {
+            std::future::poll_fn(|cx| {
                 if stop.reason().is_some() {
                     return Poll::Ready(None);
+                } else if let Poll::Ready(returned) = self.ticker.turn(|| call.as_mut().poll(cx)) {
+                    return Poll::Ready(Some(returned));
                 }
-                match self.ticker.turn(|| call.as_mut().poll(cx)) {
-                    Poll::Ready(returned) => Poll::Ready(Some(returned)),
-                    Poll::Pending if Instant::now() >= deadline => Poll::Ready(None),
-                    Poll::Pending => {
-                        stop.wake_on_request(cx.waker());
-                        Poll::Pending
-                    }
+                stop.wake_on_request(cx.waker());
+                let Some(deadline) = stop.excused().map(|excused| (deadline + excused).into()) else {
+                    return Poll::Pending;
+                };
+                let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+                if timer.deadline() != deadline {
+                    timer.as_mut().reset(deadline);
                 }
-            });
-            tokio::time::timeout_at(deadline.into(), turns).await.ok().flatten()
+                if deadline <= Instant::now().into() {
+                    Poll::Ready(None)
+                } else {
+                    timer.as_mut().poll(cx).map(|()| None)
+                }
+            })
+            .await
         };
 
         let started = instance.executor.is_some();
@@ -123,9 +136,7 @@ impl Sandbox {
             (Some(Ok(outcome)), _) => End::Returned(checked(outcome, reason)),
             (_, Some(interruption)) => End::Interrupted(interruption),
             (None, None) => End::TimedOut(policy.timeout),
-            (Some(Err(error)), None) if !started && host_is_short(&error) => {
-                End::NotRun(Some(Duration::from_millis(100)))
-            }
+            (Some(Err(error)), None) if !started && host_is_short(&error) => End::NoInstance,
             (Some(Err(error)), None) => End::Trapped(reason(describe(&error, started, &output.last_words()))),
         };
         let logs = output.take_kept();

@@ -43,7 +43,7 @@ impl PluginReport {
 }
 
 /// Why a due task has not started.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -53,6 +53,16 @@ pub enum Waiting {
     Rate,
     Concurrency,
     Group,
+    /// It lost a conflict on a state key, and waits for its turn on that key.
+    Conflict,
+    /// It has lost several leases, and waits to run with few others like it.
+    LostLeases,
+    /// Its executor has used its share of a daemon's slots.
+    Slots,
+    /// Its executor has used its share of a daemon's memory budget.
+    Memory,
+    /// Nothing holds it, but the daemons are busy with earlier tasks.
+    Backlog,
 }
 
 impl Waiting {
@@ -63,6 +73,11 @@ impl Waiting {
             Self::Rate => "rate",
             Self::Concurrency => "concurrency",
             Self::Group => "group",
+            Self::Conflict => "conflict",
+            Self::LostLeases => "lost leases",
+            Self::Slots => "slots",
+            Self::Memory => "memory",
+            Self::Backlog => "backlog",
         }
     }
 }

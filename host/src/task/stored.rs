@@ -93,13 +93,20 @@ pub struct Task {
     pub cancelling: bool,
     /// A running task whose replacement waits for this attempt to end.
     pub replacement_waits: bool,
-    /// Its marker, if it has one, is no longer consulted.
+    /// The history has dropped this task. Only its state and when it finished are known, and its id is still taken.
+    pub details_dropped: bool,
+    /// It has started once or was retried by hand, so it can no longer expire or be refused.
     #[serde(skip)]
     pub(crate) admitted: bool,
+    /// What it waits for if it is in a lane.
+    #[serde(skip)]
+    pub(crate) lane: Option<super::report::Waiting>,
     /// Why a due task has not started. A listing leaves this out.
     pub waiting: Option<super::report::Waiting>,
     /// The latest failed attempts, oldest first.
     pub failures: Vec<Failure>,
+    /// How many failed attempts were not recorded, as Redis was full or the queue's budget for them was spent.
+    pub failures_dropped: u32,
     /// What a producer put in the sorted set, for a task that came that way.
     #[serde(flatten)]
     #[cfg_attr(feature = "daemon", schema(value_type = super::member::MemberFields))]
@@ -107,6 +114,11 @@ pub struct Task {
 }
 
 impl Task {
+    /// False for a member that could not be decoded, and for a task whose record is damaged or was dropped.
+    pub fn is_runnable(&self) -> bool {
+        !self.executor.is_empty()
+    }
+
     /// The bytes in its parts that can be large.
     pub fn size(&self) -> usize {
         let json = |json: &RawValue| json.get().len();
@@ -127,4 +139,6 @@ pub struct Failure {
     pub error: String,
     /// The guest's last lines of output.
     pub logs: Vec<String>,
+    /// How many of the task's attempts have failed with this error and these lines.
+    pub count: u32,
 }

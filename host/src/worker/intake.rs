@@ -1,96 +1,63 @@
-//! The loop that moves due members of the producers' sorted set into the state machine, first due first. It never
-//! waits for room, but where there is some it claims the tasks in the same call.
+//! The loop that turns due members of the producers' sorted set into scheduled tasks, first due first. It never waits
+//! for room to run them.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tokio_util::sync::CancellationToken;
-
 use super::Worker;
-use super::offer::{Offer, Opened};
-use crate::clock::Cue;
-use crate::queue::claim::Want;
-use crate::queue::intake::{Decoded, DueMember};
-use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, persist};
-use crate::task::text::printable;
+use crate::clock::WakeUp;
+use crate::queue::intake::DueMember;
+use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, Scope, persist};
 
+/// A member's size is unknown until it is read, so reads start with this many, and grow fourfold while members are small.
 const FIRST_READ: usize = 8;
+/// Members are read and decoded this long before they are due, so that only taking them is left for that moment.
+const READ_AHEAD_MS: u64 = 1;
 
-impl Worker {
-    /// Never ends during a call that may claim.
-    pub async fn take_in_until(self: &Arc<Self>, cue: &Cue, stop: &CancellationToken) -> queue::Result<()> {
-        let mut most = FIRST_READ;
+pub(super) struct Intake {
+    worker: Arc<Worker>,
+    wake_up: Arc<WakeUp>,
+    next_read: usize,
+}
+
+impl Intake {
+    pub fn new(worker: &Arc<Worker>, wake_up: Arc<WakeUp>) -> Self {
+        Self { worker: worker.clone(), wake_up, next_read: FIRST_READ }
+    }
+
+    pub async fn run(mut self) -> queue::Result<()> {
         loop {
-            let read = async {
-                cue.wait(&self.clock).await;
-                persist("read the producers' set", || self.queue.due_members(self.clock.now_ms(), most)).await
-            };
-            let Some(due) = stop.run_until_cancelled(read).await.transpose()? else { return Ok(()) };
-            cue.set(due.next_ms);
-            // A member's size is unknown until it is read, so reads grow only while the members are small.
-            let largest = due.members.iter().map(|due| due.member.bytes.len()).max().unwrap_or(0);
-            most = (due.members.len() * 4).clamp(FIRST_READ, BATCH_TASKS).min(BATCH_BYTES.div_ceil(largest + 1));
-            if !due.members.is_empty() {
-                cue.set(self.take(due.members.into_iter().map(DueMember::decoded).collect(), stop).await?);
+            self.wake_up.wait(&self.worker.clock, READ_AHEAD_MS).await;
+            // The watcher wakes it again after the hold.
+            if !self.worker.is_held(Scope::Intake) {
+                let members = self.read().await?;
+                self.take(&members).await?;
             }
         }
     }
 
-    /// Returns when to read again, if it came too early for a member.
-    async fn take(self: &Arc<Self>, members: Vec<Decoded>, stop: &CancellationToken) -> queue::Result<Option<u64>> {
-        let (mut offers, lease) = (self.offers_for_members(&members), self.settings.lease);
-        let mut answer = None;
-        if !offers.is_empty() {
-            let wants: Vec<Want> = offers.iter().map(Offer::want).collect();
-            answer = self.timed(self.queue.take_members(&members, &wants, lease)).await.ok();
-            if answer.is_none() {
-                // A refusal may last, and room must not stay set aside meanwhile.
-                self.claim(std::mem::take(&mut offers)).await?;
-            }
-        }
-        if answer.is_none() {
-            let plain = persist("take due members", || self.queue.take_members(&members, &[], lease));
-            answer = stop.run_until_cancelled(plain).await.transpose()?;
-        }
-        let Some(taken) = answer else { return Ok(None) };
-        let next_ms = taken.next_ms(&members);
-        if taken.count > 0 {
-            self.warn_of_errors(&members);
-            let unclaimed = members.iter().enumerate().filter(|(index, _)| !taken.has_claimed(*index));
-            let executors: BTreeSet<&str> = unclaimed.filter_map(|(_, member)| member.executor()).collect();
-            executors.into_iter().for_each(|executor| self.agenda.expect(executor, 0));
-        }
-
-        let mut claimed: Vec<Vec<Opened>> = offers.iter().map(|_| Vec::new()).collect();
-        for (_, member) in members.into_iter().enumerate().filter(|(index, _)| taken.has_claimed(*index)) {
-            if let Some(place) = offers.iter().position(|offer| Some(&*offer.plugin.executor) == member.executor()) {
-                let attempt = member.into_attempt(&self.name, &offers[place].plugin.executor);
-                claimed[place].extend(attempt.map(|attempt| (attempt.id.clone(), Ok(attempt))));
-            }
-        }
-        if taken.must_claim {
-            // What this call did claim is under the same tokens.
-            self.claim(offers).await?;
-        } else {
-            offers.into_iter().zip(claimed).for_each(|(offer, tasks)| self.start(offer, tasks));
-            self.runners.room_made.notify_waiters();
-        }
-        Ok(next_ms)
+    async fn read(&mut self) -> queue::Result<Vec<DueMember>> {
+        let Worker { queue, clock, .. } = &*self.worker;
+        let read = || queue.due_members(clock.now_ms() + READ_AHEAD_MS, self.next_read);
+        let due = persist("read the producers' set", read).await?;
+        self.wake_up.set(due.next_ms);
+        let largest = due.members.iter().map(DueMember::size).max().unwrap_or(0);
+        self.next_read = (due.members.len() * 4).clamp(FIRST_READ, BATCH_TASKS).min(BATCH_BYTES.div_ceil(largest + 1));
+        Ok(due.members)
     }
 
-    fn offers_for_members(&self, members: &[Decoded]) -> Vec<Offer> {
-        let mut counts = BTreeMap::new();
-        members.iter().filter_map(Decoded::executor).for_each(|executor| *counts.entry(executor).or_insert(0) += 1);
-        let plugins = self.plugins.borrow().clone();
-        let loaded = counts.into_iter().filter_map(|(executor, count)| Some((plugins.serving(executor)?, count)));
-        self.offers(loaded.filter(|(plugin, _)| !plugin.limits.counts_starts())).collect()
-    }
-
-    fn warn_of_errors(&self, members: &[Decoded]) {
-        let mut errors = members.iter().filter_map(|member| member.message.as_ref().err());
-        if let Some(first) = errors.next() {
-            let (queue, count, reason) = (&*self.name, 1 + errors.count(), printable(&first.0));
-            tracing::warn!(queue, count, "a member could not be decoded, and is kept as a dead task: {reason}");
+    /// Takes each member when it is due.
+    async fn take(&self, mut members: &[DueMember]) -> queue::Result<()> {
+        let Worker { queue, clock, .. } = &*self.worker;
+        while let Some(first) = members.first() {
+            if first.due_ms > clock.now_ms() + READ_AHEAD_MS {
+                // Redis's clock has been set back since the read.
+                self.wake_up.set(Some(first.due_ms));
+                break;
+            }
+            clock.approach(first.due_ms).await;
+            let taken = persist("take due members", || queue.take_members(members)).await?;
+            members = &members[members.partition_point(|member| member.due_ms <= taken.now_ms)..];
         }
+        Ok(())
     }
 }

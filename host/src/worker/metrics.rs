@@ -77,13 +77,13 @@ pub(super) fn lost_leases(queue: &str, tasks: usize) {
 fn outcome_index(end: &End) -> usize {
     match end {
         End::Returned(Outcome::Done(_)) => 0,
-        End::Returned(Outcome::Retry { .. }) | End::Conflict(_) => 1,
+        End::Returned(Outcome::Retry { .. }) | End::Conflict { .. } => 1,
         End::Returned(Outcome::Snooze(_)) => 2,
         End::Returned(Outcome::Fail(_)) => 3,
         End::Trapped(_) => 4,
         End::TimedOut(_) => 5,
         End::Interrupted(_) => 6,
-        End::NotRun(_) | End::Withdrawn(_) => 7,
+        End::NoInstance => 7,
     }
 }
 

@@ -1,143 +1,160 @@
-//! Serving one queue: take a slot, claim a task, run it, settle it, and keep its lease meanwhile.
+//! Serving one queue. Each loop is a struct that owns its state, in a file named for it:
+//!
+//! ```text
+//! watcher --> intake                          renewer, recaller
+//!    \           \                                   |
+//!     `-----> claimer --> admission --> runner --> settler
+//! ```
 
-mod agenda;
+pub mod admission;
 mod claimer;
+mod finish_log;
+mod health;
 mod intake;
+mod job;
 mod lease;
-mod markers;
 pub mod metrics;
-mod offer;
+mod pace;
 pub mod policy;
+mod recaller;
+mod renewer;
 pub mod runner;
+mod scheduler;
 mod settler;
 pub mod trace;
+mod watcher;
 
-use std::collections::HashMap;
-use std::sync::atomic::AtomicUsize;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
-use crate::clock::Clock;
-use crate::queue::Queue;
-use crate::queue::markers::{self as stored_markers, Markers};
-use crate::queue::upkeep::Keep;
+use crate::clock::{Clock, WakeUp};
+use crate::queue::daemons::Presence;
+use crate::queue::events::Events;
+use crate::queue::holds::{Holds, Scope};
+use crate::queue::{self, Queue};
 use crate::registry::Plugins;
-use crate::sandbox::StateReader;
 use crate::task::attempt::Interruption;
-use agenda::Agenda;
-use lease::Lease;
+use crate::task::report::Waiting;
+use admission::Admission;
+use health::Health;
+use lease::Leases;
 use runner::Runners;
-use settler::Settler;
-
-/// Of claims, and of settlements.
-const MOST_CALLS_AT_ONCE: usize = 2;
-/// From this round trip on, Redis would idle for much of a drain if each call waited for the one before. When it is
-/// nearer, a second call only makes other executors' claims wait.
-const FAR: Duration = Duration::from_micros(400);
+use scheduler::News;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
     pub lease: Duration,
-    pub keep: Keep,
-    pub markers: stored_markers::Mode,
+    pub admission: admission::Settings,
     /// How many the daemon serves. A claim sets aside only its part of the room, in case its server hangs.
     pub queues: usize,
 }
 
+/// What the daemon's workers share.
+#[derive(Clone)]
+pub struct Host {
+    pub runners: Arc<Runners>,
+    pub plugins: watch::Receiver<Arc<Plugins>>,
+    /// From then on nothing is claimed, and what has not started is handed back.
+    pub stopping: CancellationToken,
+}
+
+/// What one queue's loops, and the guests that run its tasks, have in common.
 pub struct Worker {
     pub queue: Queue,
     pub clock: Clock,
-    pub agenda: Agenda,
+    /// When a cron is next due.
+    pub crons: WakeUp,
+    /// Notified when the history has outgrown its limits.
+    pub history_overflows: Notify,
+    /// The version of the holds under which nothing is left to hand back.
+    pub obeyed_holds: watch::Sender<u64>,
     name: Arc<str>,
-    settings: Settings,
-    runners: Arc<Runners>,
-    plugins: watch::Receiver<Arc<Plugins>>,
-    markers: Markers,
-    state: StateReader,
-    /// By token.
-    leases: Mutex<HashMap<Arc<str>, Arc<Lease>>>,
-    /// Tasks that have been claimed and not yet settled.
-    held: AtomicUsize,
-    nothing_held: Notify,
-    settlers: [Settler; MOST_CALLS_AT_ONCE],
-    /// Counts the leases, which take turns among the settlers.
-    leases_held: AtomicUsize,
-    /// When the claims and settlements that Redis has not yet answered were sent.
-    unanswered: Mutex<Vec<Instant>>,
+    /// For calls from the guests' threads, which must not queue ahead of claims and renewals.
+    guests_queue: Queue,
+    admission: Admission,
+    holds: watch::Sender<Holds>,
+    leases: Leases,
+    health: Health,
+    /// The executors whose due tasks there is no room for.
+    shortages: Mutex<BTreeMap<Arc<str>, Waiting>>,
+    stopping: CancellationToken,
 }
 
 impl Worker {
-    pub fn new(
-        queue: Queue,
+    /// Adds its loops to the set. None ends, unless with an error.
+    pub fn start(
+        queue: &Queue,
         now_ms: u64,
         settings: Settings,
-        runners: Arc<Runners>,
-        plugins: watch::Receiver<Arc<Plugins>>,
+        host: &Host,
+        loops: &mut JoinSet<queue::Result<()>>,
     ) -> Arc<Self> {
-        // Guests' reads must not queue ahead of renewals.
-        let state = state_reader(queue.on_own_connection(None));
-        Arc::new(Self {
+        let (tell_claimer, news) = mpsc::unbounded_channel();
+        let (name, tell) = (Arc::<str>::from(queue.name()), tell_claimer.clone());
+        let queue = queue.clone().observed(finish_log::interest(), move |Events { finished, due }| {
+            finished.iter().for_each(|finished| finish_log::log(&name, finished));
+            due.into_iter().for_each(|due| _ = tell.send(News::Due { executor: due.executor, at_ms: due.at_ms }));
+        });
+        let guests_queue = queue.on_own_connection(None);
+        let worker = Arc::new(Self {
             name: queue.name().into(),
-            markers: Markers::new(&queue, settings.markers),
-            settlers: std::array::from_fn(|_| Settler::new(&queue)),
+            admission: Admission::new(&guests_queue, settings.admission),
+            guests_queue,
             queue,
             clock: Clock::new(now_ms),
-            agenda: Agenda::default(),
-            settings,
-            runners,
-            plugins,
-            state,
-            leases: Mutex::default(),
-            held: AtomicUsize::new(0),
-            nothing_held: Notify::new(),
-            leases_held: AtomicUsize::new(0),
-            unanswered: Mutex::default(),
-        })
+            crons: WakeUp::default(),
+            history_overflows: Notify::new(),
+            obeyed_holds: watch::Sender::default(),
+            holds: watch::Sender::default(),
+            leases: Leases::default(),
+            health: Health::default(),
+            shortages: Mutex::default(),
+            stopping: host.stopping.clone(),
+        });
+
+        let settlers = std::array::from_fn(|_| {
+            let (settler, inbox) = settler::Settler::new(&worker, host, tell_claimer.clone());
+            loops.spawn(settler.run());
+            inbox
+        });
+        let members_due = Arc::new(WakeUp::default());
+        loops.spawn(claimer::Claimer::new(&worker, host, settings, settlers).run(news));
+        loops.spawn(intake::Intake::new(&worker, members_due.clone()).run());
+        loops.spawn(watcher::Watcher::new(&worker, host, tell_claimer, members_due).run());
+        loops.spawn(renewer::Renewer::new(&worker, settings.lease).run());
+        loops.spawn(recaller::Recaller::new(&worker).run());
+        worker
     }
 
-    /// Stops the guests of cancelled tasks, given as ids and tokens.
-    pub fn stop_cancelled(&self, stops: &[(String, String)]) {
-        let leases = self.leases.lock().unwrap();
-        for (id, token) in stops {
-            let tasks = leases.get(token.as_str()).into_iter().flat_map(|lease| &lease.tasks);
-            tasks.filter(|task| *task.id == **id).for_each(|task| task.stop.request(Interruption::Cancelled));
-        }
+    /// Stops every guest.
+    pub fn interrupt(&self, reason: Interruption) {
+        self.leases.all().iter().for_each(|lease| lease.stop_all(reason));
     }
 
-    pub fn stop_all(&self, reason: Interruption) {
-        self.leases.lock().unwrap().values().for_each(|lease| lease.stop_all(reason));
-    }
-
-    /// Waits until every claimed task has been settled.
+    /// For a daemon that is stopping: waits until every claim has been answered and every task settled.
     pub async fn drained(&self) {
-        while !self.leases.lock().unwrap().is_empty() {
-            self.nothing_held.notified().await;
+        while self.health.oldest_call().is_some() || !self.leases.is_empty() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
 
-    /// How long a claim or a settlement has gone without an answer.
+    /// How long it has been kept from claiming or settling.
     pub fn stalled_for(&self) -> Duration {
-        self.unanswered.lock().unwrap().iter().map(Instant::elapsed).max().unwrap_or_default()
+        self.health.stalled_for()
     }
 
-    async fn timed<T>(&self, call: impl Future<Output = T>) -> T {
-        let sent = Instant::now();
-        self.unanswered.lock().unwrap().push(sent);
-        let answer = call.await;
-        self.unanswered.lock().unwrap().extract_if(.., |other| *other == sent).next();
-        answer
+    pub fn presence(&self) -> Presence {
+        let shortages = self.shortages.lock().unwrap();
+        let shortages = shortages.iter().map(|(executor, lack)| (executor.to_string(), *lack)).collect();
+        Presence { holds_version: *self.obeyed_holds.borrow(), shortages }
     }
 
-    fn calls_at_once(&self) -> usize {
-        if self.clock.quickest_round_trip() < FAR { 1 } else { MOST_CALLS_AT_ONCE }
+    fn is_held(&self, scope: Scope) -> bool {
+        self.stopping.is_cancelled() || self.holds.borrow().on(scope, self.clock.now_ms()).is_some()
     }
-}
-
-pub fn state_reader(queue: Queue) -> StateReader {
-    Arc::new(move |executor, key| {
-        let queue = queue.clone();
-        Box::pin(async move { queue.read_state(&executor, &key).await.map_err(|error| error.to_string()) })
-    })
 }

@@ -2,70 +2,65 @@
 
 use std::time::Duration;
 
-use crate::queue::settle::Ending;
+use crate::queue::ending::{Commit, Ending, Failure, Verdict};
 use crate::registry::Retries;
-use crate::task::State;
 use crate::task::attempt::{End, Interruption, Outcome};
 
-/// Conflicts that cost no attempt.
-const FREE_CONFLICTS: u32 = 10;
-/// Lets the guests that stay finish before an evicted one competes with them again.
+/// Lets the guests that stay finish before one that was stopped for memory competes with them again.
 const AFTER_EVICTION: Duration = Duration::from_millis(250);
+/// Keeps a task for which no instance could be made from coming straight back.
+const AFTER_NO_INSTANCE: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Clone, Copy)]
-pub struct History {
-    /// This attempt's number, from 1.
-    pub attempt: u32,
-    /// Conflicts before this attempt.
-    pub conflicts: u32,
+/// What an attempt leaves besides its end.
+#[derive(Debug, Default)]
+pub struct Ran {
+    pub started_ms: u64,
+    /// The attempt's number, from 1.
+    pub number: u32,
+    pub logs: Vec<String>,
+    pub commit: Option<Box<Commit>>,
 }
 
 /// `jitter` is random, from 0 to 1.
-pub fn decide(end: End, history: History, retries: &Retries, jitter: f64) -> Ending {
-    let ran = |state| Ending { state, ran: true, ..Ending::default() };
-    let dead = |error: String| Ending { error: Some(error), ..ran(State::Dead) };
-    let free = |delay| Ending { delay, refund: true, ..ran(State::Scheduled) };
-    let retry = |error: String, after: Option<Duration>| {
-        if history.attempt >= retries.attempts {
-            return dead(error);
+pub fn decide(end: End, Ran { started_ms, number, logs, commit }: Ran, retries: &Retries, jitter: f64) -> Ending {
+    let failed = |error: String, after: Option<Duration>, may_retry: bool| {
+        let failure = Failure { error, logs };
+        if !may_retry || number >= retries.attempts {
+            return Verdict::Dead(failure);
         }
-        let delay = after.unwrap_or_else(|| backoff(retries, history.attempt, jitter));
-        Ending { error: Some(error), delay: Some(delay), ..ran(State::Scheduled) }
+        Verdict::Retry { failure, delay: after.unwrap_or_else(|| backoff(retries, number, jitter)) }
     };
-
-    let (reason, ending) = match end {
-        End::Returned(Outcome::Done(result)) => return Ending { result, ..ran(State::Done) },
-        End::Returned(Outcome::Fail(reason)) => return dead(said(reason, "the guest failed the task")),
+    let verdict = match end {
+        End::NoInstance => return Ending::HandedBack { delay: Some(AFTER_NO_INSTANCE) },
+        End::Returned(Outcome::Done(result)) => Verdict::Done { result, commit },
+        End::Returned(Outcome::Fail(reason)) => failed(said(reason, "the guest failed the task"), None, false),
         End::Returned(Outcome::Retry { reason, after }) => {
-            return retry(said(reason, "the guest asked for a retry"), after);
+            failed(said(reason, "the guest asked for a retry"), after, true)
         }
-        End::Returned(Outcome::Snooze(delay)) => return free(Some(delay)),
-        End::NotRun(delay) => return Ending { ran: false, ..free(delay) },
-        End::Withdrawn(reason) => {
-            return Ending { state: State::Cancelled, error: Some(reason), refund: true, ..Ending::default() };
-        }
-        End::Trapped(reason) => (reason.clone(), retry(reason, None)),
-        End::TimedOut(timeout) => {
-            let reason = format!("timed out after {timeout:?}");
-            (reason.clone(), retry(reason, None))
-        }
-        End::Conflict(reason) => {
-            let reason = format!("conflict: {reason}");
-            let ending = if history.conflicts < FREE_CONFLICTS {
-                free(Some(Duration::ZERO))
-            } else {
-                retry(reason.clone(), None)
-            };
-            (reason, Ending { conflict: true, ..ending })
-        }
-        End::Interrupted(Interruption::Shutdown) => ("stopped by the daemon's shutdown".into(), free(None)),
-        End::Interrupted(Interruption::MemoryBudget) => {
-            ("stopped to keep the memory budget".into(), free(Some(AFTER_EVICTION)))
-        }
-        // Redis has decided these two already, and takes no notice of the ending.
-        End::Interrupted(Interruption::LeaseLost | Interruption::Cancelled) => return free(None),
+        End::Returned(Outcome::Snooze(delay)) => Verdict::Postponed { delay: Some(delay) },
+        // Redis has decided these two already, and takes no notice of the verdict.
+        End::Interrupted(Interruption::LeaseLost | Interruption::Cancelled) => Verdict::Postponed { delay: None },
+
+        // In the rest, the guest did not ask to run again.
+        end if retries.at_most_once => failed(format!("{}, and delivery is at-most-once", cause(end)), None, false),
+        End::Trapped(_) | End::TimedOut(_) => failed(cause(end), None, true),
+        End::Conflict { key, .. } => Verdict::Conflict { key },
+        End::Interrupted(Interruption::Shutdown) => Verdict::Postponed { delay: None },
+        End::Interrupted(Interruption::MemoryBudget) => Verdict::Postponed { delay: Some(AFTER_EVICTION) },
     };
-    if retries.at_most_once { dead(format!("{reason}, and delivery is at-most-once")) } else { ending }
+    Ending::Ran { started_ms, verdict }
+}
+
+/// Why an attempt ended in a way that its guest did not choose.
+fn cause(end: End) -> String {
+    match end {
+        End::Trapped(reason) => reason,
+        End::TimedOut(timeout) => format!("timed out after {timeout:?}"),
+        End::Conflict { masked_key, .. } => {
+            format!("conflict: the state key {masked_key:?} changed during the attempt")
+        }
+        _ => "stopped by the daemon's shutdown".into(),
+    }
 }
 
 fn said(reason: String, otherwise: &str) -> String {
@@ -102,27 +97,32 @@ mod tests {
         assert_eq!(backoff(&DEFAULTS, u32::MAX, 0.0), DEFAULTS.max_backoff);
     }
 
+    fn verdict(end: End, retries: &Retries) -> Option<Verdict> {
+        match decide(end, Ran { number: 1, ..Ran::default() }, retries, 0.0) {
+            Ending::Ran { verdict, .. } => Some(verdict),
+            _ => None,
+        }
+    }
+
+    fn conflict() -> End {
+        End::Conflict { key: "k".into(), masked_key: "k".into() }
+    }
+
     #[test]
-    fn only_the_first_ten_conflicts_are_free() {
-        let refund =
-            |conflicts| decide(End::Conflict(String::new()), History { attempt: 1, conflicts }, &DEFAULTS, 0.0).refund;
-        assert_eq!((refund(9), refund(10)), (true, false));
+    fn a_conflict_costs_not_even_the_only_attempt() {
+        assert!(matches!(verdict(conflict(), &Retries { attempts: 1, ..DEFAULTS }), Some(Verdict::Conflict { .. })));
     }
 
     #[test]
     fn at_most_once_runs_again_only_what_asked_to_or_never_started() {
-        let retries = Retries { at_most_once: true, ..DEFAULTS };
-        let state = |end| decide(end, History { attempt: 1, conflicts: 0 }, &retries, 0.0).state;
+        let verdict = |end| verdict(end, &Retries { at_most_once: true, ..DEFAULTS });
         let asked = Outcome::Retry { reason: "busy".into(), after: None };
-        for end in [End::Returned(asked), End::Returned(Outcome::Snooze(Duration::ZERO)), End::NotRun(None)] {
-            assert_eq!(state(end), State::Scheduled);
-        }
-        let stopped = [Interruption::Shutdown, Interruption::MemoryBudget].map(End::Interrupted);
-        for end in [End::Trapped("x".into()), End::TimedOut(Duration::ZERO), End::Conflict("x".into())]
-            .into_iter()
-            .chain(stopped)
-        {
-            assert_eq!(state(end), State::Dead);
+        assert!(matches!(verdict(End::Returned(asked)), Some(Verdict::Retry { .. })));
+        assert!(matches!(verdict(End::Returned(Outcome::Snooze(Duration::ZERO))), Some(Verdict::Postponed { .. })));
+        assert!(verdict(End::NoInstance).is_none());
+        let stopped = End::Interrupted(Interruption::Shutdown);
+        for end in [End::Trapped("x".into()), End::TimedOut(Duration::ZERO), conflict(), stopped] {
+            assert!(matches!(verdict(end), Some(Verdict::Dead(_))));
         }
     }
 }

@@ -1,62 +1,62 @@
-//! Running claimed tasks. Each executor has its own line and one loop for each core, and the loops take turns, so
-//! executors share the CPU evenly however many guests each has.
+//! Running claimed tasks. Each executor has a run queue, and a loop on each core that takes from it. The loops of one
+//! core take turns, so executors share the CPU evenly however many guests each has.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use super::lease::Lease;
+use super::admission::Admission;
+use super::job::Job;
 use super::metrics::ExecutorMetrics;
-use super::settler::Ended;
-use super::{policy, trace};
-use crate::queue::settle::{Commit, Ending};
-use crate::sandbox::budget::{Budget, Charge, Share};
-use crate::sandbox::{self, Sandbox};
-use crate::task::attempt::{Attempt, End};
+use super::pace::Pace;
+use crate::queue::ending::Ending;
+use crate::sandbox::Sandbox;
+use crate::sandbox::budget::{Budget, Share};
 
-/// How long a loop keeps its thread before other executors get a turn.
+/// How long a loop keeps its thread before other executors get a turn. It is what one busy executor adds to the lateness
+/// of another, and some 70 of the quickest tasks fit in it.
 const TURN: Duration = Duration::from_micros(500);
-/// How much work is claimed ahead of the CPU: enough to bridge a few calls to a busy Redis, and so little that other
-/// daemons are not left idle.
-const WORK_AHEAD: Duration = Duration::from_millis(30);
-const MOST_AHEAD: usize = 1024;
-/// With this many of a loop's guests waiting for the CPU, starting more would only run down all their deadlines.
-const CROWD: usize = 4;
-
-pub struct Job {
-    pub(super) lease: Arc<Lease>,
-    pub(super) index: usize,
-    pub(super) attempt: Attempt,
-    pub(super) charge: Charge,
-}
+/// With this many of a loop's guests waiting for the CPU, each gets a quarter of a core at best. Starting more would
+/// only run down all their deadlines.
+const CPU_BACKLOG: usize = 4;
+/// Those guests may never end, so the loop still starts others: after this part of their timeout for each guest that
+/// waits. The pauses for n guests add up to a timeout at n = 23, so no more than that share a core.
+const PAUSE_PER_GUEST: u32 = 256;
+/// How many at-most-once tasks a loop marks in one call. A daemon that dies loses at most these without starting them.
+const MARKED_AT_ONCE: usize = 4;
 
 /// What all of a daemon's queues share.
 pub struct Runners {
     sandbox: Arc<Sandbox>,
-    budget: Arc<Budget>,
+    pub(super) budget: Arc<Budget>,
     threads: Vec<Handle>,
     by_executor: Mutex<HashMap<Arc<str>, Arc<Runner>>>,
+    /// Notified when a claim that found no room may find some.
     pub(super) room_made: Notify,
-    closing: AtomicBool,
+    /// Cancelled when a loop has panicked. Its tasks will never end, so the daemon must, and let their leases lapse.
+    pub panicked: CancellationToken,
 }
 
-pub struct Runner {
-    share: Arc<Share>,
-    line: Mutex<VecDeque<Job>>,
+/// One executor's part.
+pub(super) struct Runner {
+    pub share: Arc<Share>,
+    pub pace: Pace,
+    pub metrics: ExecutorMetrics,
+    run_queue: Mutex<VecDeque<Job>>,
     pushed: Notify,
-    /// Claimed and not yet started.
-    waiting: AtomicUsize,
-    /// How many tasks have lately been started, and how long tasks kept a thread. A turn that starts any fades both.
-    pace: Mutex<(f64, Duration)>,
-    runners: Arc<Runners>,
-    metrics: ExecutorMetrics,
+    /// The jobs in the run queue, and those on their way there.
+    queued: AtomicUsize,
+    threads: usize,
 }
 
 impl Runners {
@@ -72,177 +72,220 @@ impl Runners {
             Ok(handle)
         };
         let threads = (0..std::thread::available_parallelism()?.get()).map(start).collect::<std::io::Result<_>>()?;
-        Ok(Arc::new(Self {
-            sandbox,
-            budget,
-            threads,
-            by_executor: Mutex::default(),
-            room_made: Notify::new(),
-            closing: false.into(),
-        }))
-    }
-
-    pub(super) fn slots(&self) -> usize {
-        self.budget.slots()
+        let (by_executor, room_made, panicked) = Default::default();
+        Ok(Arc::new(Self { sandbox, budget, threads, by_executor, room_made, panicked }))
     }
 
     pub(super) fn of(self: &Arc<Self>, executor: &Arc<str>) -> Arc<Runner> {
-        let new = || Runner {
-            share: self.budget.share(),
-            line: Mutex::default(),
-            pushed: Notify::new(),
-            waiting: AtomicUsize::new(0),
-            pace: Mutex::new((1.0, Duration::from_millis(1))),
-            runners: self.clone(),
-            metrics: ExecutorMetrics::new(executor),
-        };
         let start = || {
-            let runner = Arc::new(new());
-            self.threads.iter().for_each(|thread| _ = thread.spawn(runner.clone().run()));
+            let runner = Arc::new(Runner {
+                share: self.budget.share(),
+                pace: Pace::new(self.threads.len()),
+                metrics: ExecutorMetrics::new(executor),
+                run_queue: Mutex::default(),
+                pushed: Notify::new(),
+                queued: AtomicUsize::new(0),
+                threads: self.threads.len(),
+            });
+            self.threads.iter().for_each(|thread| self.spawn_on(thread, Loop::new(self, &runner).run()));
             runner
         };
         self.by_executor.lock().unwrap().entry(executor.clone()).or_insert_with(start).clone()
     }
 
-    /// From now on, tasks that have not started are handed back.
-    pub fn close(&self) {
-        self.closing.store(true, Relaxed);
+    /// For any future that owns jobs.
+    pub(super) fn spawn_on(&self, thread: &Handle, future: impl Future<Output = ()> + Send + 'static) {
+        let panicked = self.panicked.clone();
+        thread.spawn(AssertUnwindSafe(future).catch_unwind().map(move |ended| ended.map_err(|_| panicked.cancel())));
     }
 }
 
 impl Runner {
-    fn ahead(&self) -> usize {
-        let (started, took) = *self.pace.lock().unwrap();
-        let per_thread = (started * WORK_AHEAD.div_duration_f64(took)) as usize;
-        (per_thread.clamp(4, MOST_AHEAD) * self.runners.threads.len()).min(MOST_AHEAD)
+    /// How many of `most` tasks to claim now. Under load it is none until half a run queue would fit.
+    pub fn appetite(&self, most: usize) -> usize {
+        let ahead = self.pace.ahead();
+        let free = ahead.saturating_sub(self.queued.load(Relaxed));
+        if free >= most.min(ahead / 2) { most.min(free) } else { 0 }
     }
 
-    /// Room for up to `most` more tasks. Under load it stays empty until a sizeable batch would fit.
-    pub(super) fn reserve(&self, most: usize, initial_memory: usize, queues: usize) -> Charge {
-        let ahead = self.ahead();
-        let free = ahead.saturating_sub(self.waiting.load(Relaxed));
-        self.share.reserve(if free >= most.min(ahead / 2) { most.min(free) } else { 0 }, initial_memory, queues)
+    /// Whether enough jobs wait that more endings will follow at once.
+    pub fn has_followers(&self) -> bool {
+        self.queued.load(Relaxed) >= self.threads
     }
 
-    /// Counts jobs that will each be pushed or forgotten.
-    pub(super) fn expect(&self, jobs: usize) {
-        self.waiting.fetch_add(jobs, Relaxed);
+    pub fn push(&self, jobs: Vec<Job>) {
+        let wanted = jobs.len().min(self.threads);
+        self.queued.fetch_add(jobs.len(), Relaxed);
+        self.run_queue.lock().unwrap().extend(jobs);
+        (0..wanted).for_each(|_| self.pushed.notify_one());
     }
 
-    pub(super) fn forget(&self) {
-        self.waiting.fetch_sub(1, Relaxed);
+    /// Pushes what `admitted` gives. Meanwhile its `count` jobs are counted as queued, so that no more are claimed.
+    pub fn push_later<F>(self: Arc<Self>, count: usize, admitted: F) -> impl Future<Output = ()>
+    where
+        F: Future<Output = Vec<Job>>,
+    {
+        self.queued.fetch_add(count, Relaxed);
+        admitted.map(move |jobs| {
+            self.push(jobs);
+            self.queued.fetch_sub(count, Relaxed);
+        })
     }
 
-    pub(super) fn push(&self, jobs: Vec<Job>) {
-        let wanted = jobs.len().min(self.runners.threads.len());
-        self.line.lock().unwrap().extend(jobs);
-        // The loop that ran last has the warmest cache.
-        (0..wanted).for_each(|_| self.pushed.notify_last());
+    /// Ends each queued job for which `ending`, given its position, has one.
+    pub fn take_back(&self, mut ending: impl FnMut(usize, &Job) -> Option<Ending>) {
+        let mut run_queue = self.run_queue.lock().unwrap();
+        for job in std::mem::take(&mut *run_queue) {
+            match ending(run_queue.len(), &job) {
+                Some(ending) => {
+                    self.queued.fetch_sub(1, Relaxed);
+                    job.end_unstarted(ending);
+                }
+                None => run_queue.push_back(job),
+            }
+        }
     }
 
-    async fn run(self: Arc<Self>) {
-        let waiting_for_cpu = Arc::new(AtomicUsize::new(0));
-        let mut running = FuturesUnordered::new();
-        let mut crowded_until = Instant::now();
+    fn pop_if(&self, is_wanted: impl FnOnce(&mut Job) -> bool) -> Option<Job> {
+        let job = self.run_queue.lock().unwrap().pop_front_if(is_wanted)?;
+        self.queued.fetch_sub(1, Relaxed);
+        Some(job)
+    }
+}
+
+/// One executor's guests on one thread.
+struct Loop {
+    runners: Arc<Runners>,
+    runner: Arc<Runner>,
+    running: FuturesUnordered<BoxFuture<'static, ()>>,
+    /// The guests that have used up a turn and want another.
+    waiting_for_cpu: Arc<AtomicUsize>,
+    /// With a backlog of those, no job starts before this.
+    next_start: Instant,
+    /// The call that marks at-most-once jobs, and then the jobs that it has marked.
+    marking: Option<BoxFuture<'static, Vec<Job>>>,
+    marked: VecDeque<Job>,
+}
+
+impl Loop {
+    fn new(runners: &Arc<Runners>, runner: &Arc<Runner>) -> Self {
+        let (running, waiting_for_cpu, marking, marked) = Default::default();
+        let (runners, runner) = (runners.clone(), runner.clone());
+        Self { runners, runner, running, waiting_for_cpu, next_start: Instant::now(), marking, marked }
+    }
+
+    async fn run(mut self) {
         loop {
-            if !running.is_empty() {
-                let began = Instant::now();
-                while matches!(running.next().now_or_never(), Some(Some(()))) && began.elapsed() < TURN {}
-                self.pace.lock().unwrap().1 += began.elapsed();
-            }
-
             let began = Instant::now();
-            let (mut now, mut started) = (began, 0);
-            while now - began < TURN
-                && (waiting_for_cpu.load(Relaxed) < CROWD || now >= crowded_until || self.runners.closing.load(Relaxed))
-                && let Some(job) = self.pop()
-            {
-                let (timeout, crowd) = (job.lease.plugin.policy.timeout, waiting_for_cpu.load(Relaxed));
-                // Most attempts end within their first poll, and so use the same warm instance slot in turn.
-                let mut attempt = Box::pin(self.attempt(job, now, &waiting_for_cpu));
-                if attempt.as_mut().now_or_never().is_none() {
-                    running.push(attempt);
-                }
-                (now, started) = (Instant::now(), started + 1);
-                // A crowd may be guests that never end, so others still start: the more slowly, the larger it is.
-                if waiting_for_cpu.load(Relaxed) > crowd {
-                    crowded_until = now + timeout / 256 * crowd as u32;
-                }
+            while matches!(self.running.next().now_or_never(), Some(Some(()))) && began.elapsed() < TURN {}
+            let started = self.start_jobs();
+            self.runner.pace.note_turn(started, began.elapsed());
+            if started > 0 && self.runner.queued.load(Relaxed) <= self.runner.pace.ahead() / 2 {
+                self.runners.room_made.notify_waiters();
             }
-            self.note_starts(started, now - began);
 
-            if waiting_for_cpu.load(Relaxed) == 0 && self.line.lock().unwrap().is_empty() {
-                let mut pushed = std::pin::pin!(self.pushed.notified());
-                std::future::poll_fn(|cx| {
-                    let ended = matches!(running.poll_next_unpin(cx), Poll::Ready(Some(())));
-                    if ended || waiting_for_cpu.load(Relaxed) > 0 { Poll::Ready(()) } else { pushed.as_mut().poll(cx) }
-                })
-                .await;
-                if running.is_empty() {
+            if !self.has_work() {
+                self.wait_for_work().await;
+                if self.running.is_empty() {
                     continue;
                 }
             }
             tokio::task::yield_now().await;
             // The new guests' requests have now been sent. A server that waits for this core should answer them before
             // more start, or hundreds of instances pile up and leave the cache, which makes each a third dearer.
-            if started > 0 && !running.is_empty() && self.waiting.load(Relaxed) > 0 {
+            if started > 0 && !self.running.is_empty() && self.runner.queued.load(Relaxed) > 0 {
                 std::thread::yield_now();
                 tokio::task::yield_now().await;
             }
         }
     }
 
-    fn pop(&self) -> Option<Job> {
-        let job = self.line.lock().unwrap().pop_front()?;
-        self.forget();
-        Some(job)
-    }
-
-    fn note_starts(&self, started: u32, took: Duration) {
-        if started > 0 {
-            let mut pace = self.pace.lock().unwrap();
-            *pace = (pace.0 * 0.75 + f64::from(started), pace.1 * 3 / 4 + took);
-            drop(pace);
-            if self.waiting.load(Relaxed) <= self.ahead() / 2 {
-                self.runners.room_made.notify_waiters();
+    /// Starts jobs for one turn, and returns how many.
+    fn start_jobs(&mut self) -> u32 {
+        let began = Instant::now();
+        let (mut now, mut started) = (began, 0);
+        while now - began < TURN
+            && let Some(job) = self.next_job(now)
+        {
+            // The clock is read again for each job, as its expiry and its rate go by the moment that its guest starts.
+            now = Instant::now();
+            match job.refusal(now) {
+                Some(ending) => job.end_unstarted(ending),
+                None => {
+                    self.start(job, now);
+                    started += 1;
+                }
             }
         }
+        started
     }
 
-    async fn attempt(
-        &self,
-        Job { lease, index, mut attempt, charge }: Job,
-        began: Instant,
-        waiting_for_cpu: &Arc<AtomicUsize>,
-    ) {
-        let Lease { worker, plugin, .. } = &*lease;
-        let stop = lease.tasks[index].stop.clone();
-        // A task that has taken its marker can no longer be cancelled by its producer, so it should not wait.
-        if stop.reason().is_some() || (self.runners.closing.load(Relaxed) && attempt.marker.is_none()) {
-            return lease.end_unrun(index, End::NotRun(None));
+    fn next_job(&mut self, now: Instant) -> Option<Job> {
+        if let Some(marking) = &mut self.marking {
+            self.marked = marking.now_or_never()?.into();
+            self.marking = None;
         }
-        let history = policy::History { attempt: attempt.number, conflicts: attempt.conflicts };
-        let pass = attempt.marker.as_ref().map(|_| attempt.key);
-        let group = attempt.group.clone();
-        let now_us = worker.clock.us_at(began);
-        let lateness = Duration::from_micros(now_us.saturating_sub(attempt.due_ms * 1000));
-        let span = trace::begin(&mut attempt);
+        if let Some(job) = self.marked.pop_front() {
+            return Some(job);
+        } else if self.waiting_for_cpu.load(Relaxed) >= CPU_BACKLOG && now < self.next_start {
+            return None;
+        }
+        let job = self.runner.pop_if(|_| true)?;
+        if !Admission::needs_mark(&job) || job.refusal(now).is_some() {
+            return Some(job);
+        }
+        let worker = job.lease.worker.clone();
+        let goes_along = |other: &mut Job| Admission::needs_mark(other) && Arc::ptr_eq(&other.lease.worker, &worker);
+        let others = std::iter::from_fn(|| self.runner.pop_if(goes_along));
+        let jobs = std::iter::once(job).chain(others).take(MARKED_AT_ONCE).collect();
+        self.marking = Some(async move { worker.admission.mark(jobs).await }.boxed());
+        None
+    }
 
-        let state = worker.state.clone();
-        let context =
-            sandbox::Context { stop, charge, state, waiting_for_cpu: waiting_for_cpu.clone(), now_ms: now_us / 1000 };
-        let report = plugin.run(&self.runners.sandbox, attempt, context).await;
-        self.metrics.attempt(&report.end, lateness, began.elapsed());
-        trace::end(span, &report.end);
+    fn start(&mut self, job: Job, now: Instant) {
+        let (lease, backlog) = (job.lease.clone(), self.waiting_for_cpu.load(Relaxed));
+        let (sandbox, waiting_for_cpu) = (self.runners.sandbox.clone(), self.waiting_for_cpu.clone());
+        let mut attempt = async move { job.run(&sandbox, now, &waiting_for_cpu).await }.boxed();
+        // Most attempts end within their first poll, and so use the same warm instance slot in turn.
+        if attempt.as_mut().now_or_never().is_none() {
+            self.running.push(attempt);
+        }
+        lease.unstarted.fetch_sub(1, SeqCst);
+        if self.waiting_for_cpu.load(Relaxed) > backlog {
+            self.next_start = Instant::now() + lease.plugin.policy.timeout / PAUSE_PER_GUEST * backlog as u32;
+        }
+    }
 
-        let ending = policy::decide(report.end, history, &plugin.retries, rand::random());
-        let commit = (!report.effects.is_empty()).then(|| {
-            let allow_schedule = plugin.policy.allow_schedule.clone();
-            Box::new(Commit { effects: report.effects, allow_schedule, stream_max_len: plugin.stream_max_len })
-        });
-        let logs = if ending.error.is_some() { report.logs } else { Vec::new() };
-        let ending = Ending { commit, logs, group, ..ending };
-        let more_coming = self.waiting.load(Relaxed) >= 2;
-        lease.end(Ended { lease: lease.clone(), index, history, ending, pass, more_coming });
+    fn has_work(&self) -> bool {
+        self.waiting_for_cpu.load(Relaxed) > 0
+            || !self.marked.is_empty()
+            || (self.marking.is_none() && !self.runner.run_queue.lock().unwrap().is_empty())
+    }
+
+    async fn wait_for_work(&mut self) {
+        let mut pushed = std::pin::pin!(self.runner.pushed.notified());
+        std::future::poll_fn(|cx| {
+            let has_ended = matches!(self.running.poll_next_unpin(cx), Poll::Ready(Some(())));
+            if has_ended || self.waiting_for_cpu.load(Relaxed) > 0 {
+                return Poll::Ready(());
+            }
+            let Some(marking) = &mut self.marking else { return pushed.as_mut().poll(cx) };
+            self.marked = std::task::ready!(marking.as_mut().poll(cx)).into();
+            self.marking = None;
+            Poll::Ready(())
+        })
+        .await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_in_a_future_that_owns_jobs_tells_the_daemon_to_end() {
+        let runners = Runners::new(Sandbox::new(1, None).unwrap().into(), Budget::new(1, 1 << 20)).unwrap();
+        runners.spawn_on(&runners.threads[0], async { panic!("a bug") });
+        tokio::time::timeout(Duration::from_secs(60), runners.panicked.cancelled()).await.unwrap();
     }
 }

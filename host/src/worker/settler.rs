@@ -2,173 +2,227 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
 
+use super::admission::Ticket;
 use super::lease::Lease;
-use super::{Worker, policy};
-use crate::queue::settle::{Ending, Refusal, Settlement};
+use super::runner::Runners;
+use super::scheduler::News;
+use super::{Host, Worker, policy};
+use crate::queue::claim::Label;
+use crate::queue::ending::{Ending, Verdict};
+use crate::queue::settle::{Refusal, Rejection, Settlement};
 use crate::queue::{self, BATCH_TASKS, Queue, batch_length, persist};
 use crate::sandbox::REASON_BYTES;
+use crate::sandbox::budget::Charge;
+use crate::task::Key;
 use crate::task::attempt::End;
 use crate::task::text::printable;
-use crate::task::{Key, State};
 
 /// How long a batch may fill while tasks are queueing for the CPU anyway.
 const LINGER: Duration = Duration::from_millis(4);
+/// Endings that wait for a reserved key are sent again after this long, and `PAUSE_PER_DEFERRED` more for each of them.
+/// That is ten times what each costs Redis, so they take a tenth of its time at most.
+const LEAST_PAUSE: Duration = Duration::from_millis(5);
+const PAUSE_PER_DEFERRED: Duration = Duration::from_micros(150);
 
-pub struct Ended {
+pub(super) struct Ended {
     pub lease: Arc<Lease>,
+    /// Among the lease's tasks.
     pub index: usize,
-    pub history: policy::History,
+    /// The attempt's number, if the task got as far as running.
+    pub attempt: Option<u32>,
     pub ending: Ending,
-    /// The key under which the task holds a pass for its marker.
-    pub pass: Option<Key>,
+    pub ticket: Ticket,
     /// More of its executor's tasks are waiting for the CPU.
-    pub more_coming: bool,
+    pub has_followers: bool,
 }
 
 impl Ended {
-    fn id(&self) -> &str {
-        &self.lease.tasks[self.index].id
+    pub fn unstarted(lease: Arc<Lease>, index: usize, ending: Ending) -> Self {
+        Self { lease, index, attempt: None, ending, ticket: Ticket::default(), has_followers: false }
+    }
+
+    pub fn send(self) {
+        // The settler is gone only when the daemon is ending.
+        _ = self.lease.clone().settler.send(self);
+    }
+
+    fn label(&self) -> &Label {
+        &self.lease.tasks[self.index].label
     }
 }
 
-/// Has one call out at a time. All of a lease's tasks go through one, which can therefore tell which are its last.
+/// Has one call out at a time.
 pub(super) struct Settler {
+    worker: Arc<Worker>,
+    runners: Arc<Runners>,
     /// On the claims' connection the two would be answered together, and Redis would idle for each round trip.
     connection: Queue,
-    pub ended: mpsc::UnboundedSender<Ended>,
-    receiver: Mutex<mpsc::UnboundedReceiver<Ended>>,
+    inbox: mpsc::UnboundedReceiver<Ended>,
+    tell_claimer: mpsc::UnboundedSender<News>,
+    pending: VecDeque<Ended>,
+    /// Endings that wait for a reserved key. Each takes one of its executor's slots, so that they hold back no other.
+    deferred: Vec<(Ended, Charge)>,
+    resend_at: Instant,
 }
 
 impl Settler {
-    pub fn new(queue: &Queue) -> Self {
-        let (ended, receiver) = mpsc::unbounded_channel();
-        Self { connection: queue.on_own_connection(None), ended, receiver: receiver.into() }
+    pub fn new(
+        worker: &Arc<Worker>,
+        host: &Host,
+        tell_claimer: mpsc::UnboundedSender<News>,
+    ) -> (Self, mpsc::UnboundedSender<Ended>) {
+        let (sender, inbox) = mpsc::unbounded_channel();
+        let settler = Self {
+            worker: worker.clone(),
+            runners: host.runners.clone(),
+            connection: worker.queue.on_own_connection(None),
+            inbox,
+            tell_claimer,
+            pending: VecDeque::new(),
+            deferred: Vec::new(),
+            resend_at: Instant::now(),
+        };
+        (settler, sender)
     }
-}
 
-impl Worker {
-    pub async fn settle_forever(&self) -> queue::Result<()> {
-        try_join_all(self.settlers.iter().map(|settler| self.run_settler(settler))).await.map(drop)
-    }
-
-    async fn run_settler(&self, Settler { connection, receiver, .. }: &Settler) -> queue::Result<()> {
-        let mut receiver = receiver.lock().await;
-        let mut line = VecDeque::new();
+    pub async fn run(mut self) -> queue::Result<()> {
         loop {
-            if line.is_empty() {
-                line.extend(receiver.recv().await);
-                // The attempts that freed these slots may be all that a claim waits for.
-                self.runners.room_made.notify_waiters();
+            self.gather().await;
+            let length = batch_length(self.pending.iter().map(|ended| ended.ending.weight()));
+            let batch: Vec<Ended> = self.pending.drain(..length).collect();
+            if !batch.is_empty() {
+                self.settle(batch).await?;
             }
-            line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
-            let linger_until = Instant::now() + LINGER;
-            while line.len() < BATCH_TASKS / 2
-                && line.iter().all(|ended| ended.more_coming)
-                && Instant::now() < linger_until
-            {
-                // Until tokio's next millisecond.
-                tokio::time::sleep(Duration::from_micros(1)).await;
-                line.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
-            }
-
-            let length = batch_length(line.iter().map(|ended| ended.ending.weight()));
-            let batch = line.drain(..length).collect();
-            line.extend(self.settle(connection, batch).await?);
         }
     }
 
-    /// Returns the tasks that must be settled again, with another ending.
-    async fn settle(&self, connection: &Queue, batch: Vec<Ended>) -> queue::Result<Vec<Ended>> {
-        let request_id = Key::random();
-        let settlements = by_claim(&batch);
-        let send = || connection.settle(request_id, &settlements, self.settings.keep);
-        let rejections = self.timed(persist("record outcomes", send)).await?;
-        let rejections: HashMap<_, _> =
-            rejections.iter().map(|rejection| ((&*rejection.token, &*rejection.id), rejection)).collect();
+    async fn gather(&mut self) {
+        if self.pending.is_empty() {
+            tokio::select! {
+                Some(ended) = self.inbox.recv() => self.pending.push_back(ended),
+                () = tokio::time::sleep_until(self.resend_at), if !self.deferred.is_empty() => {}
+                else => std::future::pending().await,
+            }
+            // The attempts that have ended may be all that a claim waits for.
+            self.runners.room_made.notify_waiters();
+        }
+        if !self.deferred.is_empty() && Instant::now() >= self.resend_at {
+            self.resend_at = Instant::now() + LEAST_PAUSE + PAUSE_PER_DEFERRED * self.deferred.len() as u32;
+            self.pending.extend(self.deferred.drain(..).map(|(ended, _)| ended));
+        }
+        let linger_until = Instant::now() + LINGER;
+        loop {
+            self.pending.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
+            if self.pending.len() >= BATCH_TASKS / 2
+                || !self.pending.iter().all(|ended| ended.has_followers)
+                || Instant::now() >= linger_until
+            {
+                return;
+            }
+            // Until tokio's next millisecond.
+            tokio::time::sleep(Duration::from_micros(1)).await;
+        }
+    }
 
-        let (mut again, mut passes) = (Vec::new(), Vec::new());
-        let mut woken: Option<Arc<str>> = None;
-        for mut ended in batch {
-            let plugin = &ended.lease.plugin;
-            match rejections.get(&(&*ended.lease.token, ended.id())) {
+    async fn settle(&mut self, batch: Vec<Ended>) -> queue::Result<()> {
+        let (worker, request_id, settlements) = (self.worker.clone(), Key::random(), by_claim(&batch));
+        let sent = worker.health.note_call();
+        let settled = persist("record outcomes", || self.connection.settle(request_id, &settlements)).await?;
+        worker.health.note_answer(sent);
+        if settled.needs_trimming {
+            worker.history_overflows.notify_one();
+        }
+        let rejections: HashMap<_, _> =
+            settled.rejections.iter().map(|rejection| ((&*rejection.token, &*rejection.id), rejection)).collect();
+
+        let (mut tickets, mut told) = (Vec::new(), None);
+        for ended in batch {
+            match rejections.get(&(&*ended.lease.token, &*ended.label().id)).copied() {
                 None => {
-                    self.log(&ended);
-                    passes.extend(ended.pass.filter(|_| ended.ending.ran));
+                    self.log_retry(&ended);
+                    tickets.extend(matches!(ended.ending, Ending::Ran { .. }).then_some(ended.ticket));
                 }
-                Some(rejection) if rejection.kind == Refusal::Lost => {
-                    let (queue, executor, task) = (&*self.name, &*plugin.executor, ended.id());
-                    tracing::warn!(
-                        queue,
-                        executor,
-                        task,
-                        "the lease was lost, so this attempt's outcome and effects are dropped"
-                    );
-                }
+                Some(Rejection { kind: Refusal::Lost, .. }) => self.log_loss(&ended),
                 Some(rejection) => {
-                    let reason = plugin.policy.secrets.redact(rejection.reason.as_bytes(), REASON_BYTES);
-                    let end =
-                        if rejection.kind == Refusal::Conflict { End::Conflict(reason) } else { End::Trapped(reason) };
-                    ended.ending = policy::decide(end, ended.history, &plugin.retries, rand::random());
-                    again.push(ended);
+                    self.send_again(ended, rejection);
                     continue;
                 }
             }
-            // Redis never announces room under a limit, and a group's next task only after a delay.
-            let made_way = ended.ending.group.is_some()
-                || ended.ending.conflict
-                || ended.history.conflicts > 0
-                || plugin.limits.concurrency.is_some();
-            if made_way && woken.as_ref() != Some(&plugin.executor) {
-                self.agenda.make_way(&plugin.executor);
-                woken = Some(plugin.executor.clone());
+            let Lease { plugin, unstarted, .. } = &*ended.lease;
+            if plugin.limits.concurrency.is_some()
+                && told.replace(plugin.executor.clone()).as_ref() != Some(&plugin.executor)
+            {
+                _ = self.tell_claimer.send(News::RoomMade(plugin.executor.clone()));
             }
-            self.let_go(&ended.lease);
+            if ended.attempt.is_none() {
+                unstarted.fetch_sub(1, SeqCst);
+            }
+            worker.leases.note_settled(&ended.lease);
         }
         self.runners.room_made.notify_waiters();
-        if !passes.is_empty() {
-            let markers = self.markers.clone();
-            // A pass that stays behind lets no other task run, so a failure costs only its few bytes.
-            tokio::spawn(async move { markers.release(&passes).await });
-        }
-        Ok(again)
+        worker.admission.give_back(tickets.into_iter());
+        Ok(())
     }
 
-    fn let_go(&self, lease: &Lease) {
-        self.held.fetch_sub(1, Relaxed);
-        if lease.unsettled.fetch_sub(1, Relaxed) == 1 {
-            let mut leases = self.leases.lock().unwrap();
-            leases.remove(&lease.token);
-            if leases.is_empty() {
-                self.nothing_held.notify_one();
+    /// For an attempt whose effects Redis did not take.
+    fn send_again(&mut self, mut ended: Ended, Rejection { kind, detail, .. }: &Rejection) {
+        let (Lease { plugin, runner, .. }, &Ending::Ran { started_ms, .. }) = (&*ended.lease, &ended.ending) else {
+            unreachable!("only an attempt that ran has effects");
+        };
+        let masked = plugin.policy.secrets.redact(detail.as_bytes(), REASON_BYTES);
+        let end = match kind {
+            Refusal::Reserved => {
+                let slot = runner.share.occupy_slot();
+                return self.deferred.push((ended, slot));
             }
+            Refusal::Conflict => End::Conflict { key: detail.clone(), masked_key: masked },
+            Refusal::Refused | Refusal::Lost => End::Trapped(masked),
+        };
+        let ran = policy::Ran { started_ms, number: ended.attempt.unwrap_or(1), logs: Vec::new(), commit: None };
+        ended.ending = policy::decide(end, ran, &plugin.retries, rand::random());
+        self.pending.push_back(ended);
+    }
+
+    /// A task that finishes is logged from its finish event.
+    fn log_retry(&self, ended: &Ended) {
+        let (queue, executor, task) = (&*self.worker.name, &*ended.lease.plugin.executor, &*ended.label().id);
+        let attempt = ended.attempt;
+        match &ended.ending {
+            Ending::Ran { verdict: Verdict::Retry { failure, delay: retry_in }, .. } => {
+                tracing::warn!(
+                    queue,
+                    executor,
+                    task,
+                    attempt,
+                    ?retry_in,
+                    "attempt failed: {}",
+                    printable(&failure.error)
+                );
+            }
+            Ending::Ran { verdict: Verdict::Postponed { .. } | Verdict::Conflict { .. }, .. }
+            | Ending::HandedBack { .. } => {
+                tracing::debug!(queue, executor, task, attempt, "task scheduled");
+            }
+            _ => {}
         }
     }
 
-    fn log(&self, ended: &Ended) {
-        let (queue, executor, task, attempt) =
-            (&*self.name, &*ended.lease.plugin.executor, ended.id(), ended.history.attempt);
-        match (ended.ending.state, ended.ending.error.as_deref().map(printable)) {
-            (State::Dead, Some(error)) => tracing::error!(queue, executor, task, attempt, "task dead: {error}"),
-            (State::Cancelled, Some(reason)) => tracing::info!(queue, executor, task, "task cancelled: {reason}"),
-            (_, Some(error)) => {
-                let retry_in = ended.ending.delay.unwrap_or_default();
-                tracing::warn!(queue, executor, task, attempt, ?retry_in, "attempt failed: {error}");
-            }
-            (state, None) => tracing::debug!(queue, executor, task, attempt, "task {state}"),
-        }
+    fn log_loss(&self, ended: &Ended) {
+        let (queue, executor, task) = (&*self.worker.name, &*ended.lease.plugin.executor, &*ended.label().id);
+        tracing::warn!(queue, executor, task, "the lease was lost, so this attempt's outcome and effects are dropped");
     }
 }
 
 fn by_claim(batch: &[Ended]) -> Vec<Settlement<'_>> {
-    let mut claims: Vec<(&Lease, Vec<(&str, &Ending)>)> = Vec::new();
+    let mut claims: Vec<(&Lease, Vec<(&Label, &Ending)>)> = Vec::new();
     for ended in batch {
-        let entry = (ended.id(), &ended.ending);
+        let entry = (ended.label(), &ended.ending);
         match claims.iter_mut().rev().find(|(lease, _)| std::ptr::eq(*lease, &*ended.lease)) {
             Some((_, endings)) => endings.push(entry),
             None => claims.push((&ended.lease, vec![entry])),
@@ -177,7 +231,7 @@ fn by_claim(batch: &[Ended]) -> Vec<Settlement<'_>> {
     let settlements = claims.into_iter().map(|(lease, endings)| Settlement {
         executor: &lease.plugin.executor,
         token: &lease.token,
-        last: lease.unsettled.load(Relaxed) == endings.len(),
+        is_last: lease.unsettled.load(SeqCst) == endings.len(),
         endings,
     });
     settlements.collect()

@@ -254,3 +254,25 @@ fn the_dashboard_works_in_a_browser() {
         (r#"[["value", 1893456789012345679]]"#, true)
     );
 }
+
+#[test]
+fn a_bulk_change_goes_on_when_its_client_goes_away() {
+    let world = World::standalone(&[]);
+    let proxy = ondue_tests::proxy::Proxy::to(world.redis().port);
+    let api = Api::start(&world, &mut world.command(&["run", "--redis", &proxy.url()]));
+    let tasks = json!(vec![json!({ "executor": "absent" }); 2000]).to_string();
+    let filter = r#"{"filter": {"state": "scheduled"}}"#;
+    for (path, body, first_step, left) in [("add", &*tasks, "\"delayed\"", 2000), ("delete", filter, "\"expected\"", 0)]
+    {
+        let client = TcpStream::connect(("127.0.0.1", api.port)).unwrap();
+        let head =
+            format!("POST /v1/bulk/{path} HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {}", body.len());
+        let go_away = || {
+            client.shutdown(std::net::Shutdown::Write).unwrap();
+            assert_eq!((&client).read(&mut [0]).unwrap(), 0, "the server has dropped the request");
+        };
+        proxy.hold(first_step, || write!(&client, "{head}\r\n\r\n{body}").unwrap(), go_away);
+        world.wait_for_counts(|counts| counts.scheduled == left);
+    }
+    api.daemon.wait_for_log("a bulk delete finished");
+}

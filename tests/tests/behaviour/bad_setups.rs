@@ -55,11 +55,11 @@ fn a_redis_that_may_evict_tasks_is_refused_unless_allowed() {
 #[test]
 fn a_newer_stored_format_is_refused_and_left_untouched() {
     let (world, mut daemon) = World::with_probe("");
-    world.redis().run(("HSET", world.key("meta"), "format", 2));
+    world.redis().run(("HSET", world.key("meta"), "format", 3));
     assert!(!daemon.process.wait().success());
-    assert_has!(daemon.log(), "format 2");
+    assert_has!(daemon.log(), "format 3");
     for command in [&["run"][..], &["add", "echo"], &["cancel", "x"]] {
-        assert_refused(world.ondue(command), "format 2, which is newer");
+        assert_refused(world.ondue(command), "format 3, which is newer");
     }
     assert!(!world.redis().call::<bool>(("EXISTS", world.key("tasks"))));
 }

@@ -62,26 +62,32 @@ fn cancelling_a_running_task_stops_its_guest_and_drops_its_effects() {
 
 #[test]
 fn raced_against_a_claim_one_side_wins_and_both_are_told_the_truth() {
-    let (world, _daemon) = World::with_probe("allow_publish = [\"ran\"]");
-    let mut answers = Vec::new();
-    for n in 0..600 {
-        let id = world.add(probe(json!([["publish", "ran", "$id"]])).due(ms(n % 2)));
-        std::thread::sleep(std::time::Duration::from_micros(n * 3));
-        let cancels = n % 4 < 2;
-        answers.push((
-            block_on(async {
-                if cancels { world.queue.cancel(&id).await } else { world.queue.move_to(&id, HOUR).await }
-            })
-            .unwrap(),
-            id,
-        ));
+    let world = World::standalone(&[]);
+    world.plugin("probe", "probe", "allow_publish = [\"ran\"]");
+    let proxy = ondue_tests::proxy::Proxy::to(world.redis().port);
+    let _daemon = world.daemon(&["--redis", &proxy.url()]);
+    // The change comes while the daemon's claim, or else its settlement, is on its way to Redis.
+    for (id, request, cancels, was) in [
+        ("cancelled-first", "\"wants\"", true, Some(State::Scheduled)),
+        ("moved-first", "\"wants\"", false, Some(State::Scheduled)),
+        ("cancelled-second", "\"endings\"", true, Some(State::Running)),
+        ("moved-second", "\"endings\"", false, None),
+    ] {
+        let change = || {
+            let answer = block_on(async {
+                if cancels { world.queue.cancel(id).await } else { world.queue.move_to(id, HOUR).await }
+            });
+            match (answer.unwrap(), was) {
+                (Change::Done { was, .. }, Some(expected)) => assert_eq!(was, expected),
+                (answer, _) => assert_eq!((answer, was), (Change::AlreadyRunning, None)),
+            }
+        };
+        proxy.hold(request, || _ = world.add(probe(json!([["publish", "ran", "$id"]])).id(id)), change);
+        world.ask(json!([]));
     }
-    world.wait_for_counts(|counts| counts.running == 0);
-    let ran = world.published("ran");
-    assert!(!ran.is_empty() && ran.len() < 600, "there was no race");
-    for (answer, id) in answers {
-        assert_eq!(ran.contains(&id), !matches!(answer, Change::Done { .. }), "{answer:?}");
-    }
+    assert_eq!(world.published("ran"), ["moved-second"]);
+    let counts = world.stats().counts;
+    assert_eq!((counts.cancelled, counts.scheduled, counts.running), (2, 1, 0));
 }
 
 #[test]

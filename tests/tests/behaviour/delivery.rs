@@ -114,7 +114,8 @@ fn retries_back_off_and_then_the_task_is_dead_with_its_failures() {
     assert_has!(
         world.ondue(&["show", "t"]).exits(0).stdout,
         "dead",
-        "attempt 3 failed",
+        "attempt 4 failed",
+        "4 attempts failed in this way",
         "| trying",
         digest_of("probe").unwrap()
     );

@@ -152,3 +152,51 @@ fn a_redis_user_who_may_not_publish_commits_nothing_and_blocks_nothing() {
     assert_has!(error(&refused), "may not XADD");
     assert_eq!(world.ask(json!([["get", "count"]])), json!([null]));
 }
+
+#[test]
+fn a_stream_that_has_run_out_of_ids_fails_its_task_alone_and_commits_nothing() {
+    let (world, _daemon) = World::with_probe("attempts = 1\nallow_publish = [\"out\", \"new\", \"full\", \"nearly\"]");
+    for (stream, last) in [("full", u64::MAX), ("nearly", u64::MAX - 1)] {
+        world.redis().run((
+            "XADD",
+            world.key(&format!("stream:{stream}")),
+            format!("{}-{last}", u64::MAX),
+            "text",
+            "last",
+        ));
+    }
+    world.redis().run(("XGROUP", "CREATE", world.key("stream:new"), "readers", "$", "MKSTREAM"));
+    let publishing = |streams: &[&str]| {
+        let messages = streams.iter().map(|stream| json!(["publish", stream, "$id"]));
+        probe(json!([json!(["increment", "count", 1])].into_iter().chain(messages).collect::<Vec<_>>()))
+    };
+    let streams: [&[&str]; 4] = [&["full"], &["out", "full"], &["out", "nearly", "nearly"], &["out", "new"]];
+    let added = world.add_all(streams.map(publishing));
+    for doomed in &added[..3] {
+        assert_has!(error(&world.wait_for(&doomed.id, State::Dead)), "cannot publish to", "exhausted");
+    }
+    let sound = vec![world.wait_for(&added[3].id, State::Done).id];
+    assert_eq!((&world.published("out"), &world.published("new")), (&sound, &sound));
+    assert_eq!((world.published("nearly").len(), world.ask(json!([["get", "count"]]))), (1, json!(["1"])));
+}
+
+#[test]
+fn a_key_or_record_that_another_program_has_spoiled_repeats_no_effect() {
+    let (world, daemon) = World::with_probe(&format!("attempts = 2\nbackoff = \"1ms\"\n{GRANTS}"));
+    let steps = json!([["increment", "count", 1], ["publish", "out", "$id"], ["schedule", "later", 1]]);
+    world.redis().run(("SET", world.key("due:later"), "x"));
+    world.redis().run(("HSET", world.key("failures"), "t", "\x01\x02"));
+    assert_has!(error(&world.run(probe(steps.clone()).id("t"), State::Dead)), "due:later holds a string");
+    world.redis().run(("DEL", world.key("due:later")));
+
+    // This one is the whole queue's, so the settlement waits until it is mended. The error names a file and a line.
+    world.redis().run(("SET", world.key("dead"), "x"));
+    let id = world.add(probe(steps));
+    daemon.wait_for_log("cannot record outcomes");
+    let source = std::fs::read_to_string(ondue_tests::root().join("host/src/queue/lua/modules/store.lua")).unwrap();
+    let line = source.lines().position(|line| line.contains("return redis.call(name, key, ...)")).unwrap() + 1;
+    assert_has!(daemon.log(), "WRONGTYPE", format!("store.lua:{line}"));
+    world.redis().run(("DEL", world.key("dead")));
+    world.wait_for(&id, State::Done);
+    assert_eq!((world.published("out"), world.ask(json!([["get", "count"]]))), (vec![id], json!(["1"])));
+}

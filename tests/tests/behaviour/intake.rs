@@ -1,9 +1,6 @@
 //! The producers' sorted set.
 
-use ondue::queue::claim::Want;
-use ondue::queue::intake::{Decoded, DueMember};
-use ondue::task::Key;
-use ondue::task::limits::Limits;
+use ondue::queue::intake::DueMember;
 
 use crate::prelude::*;
 
@@ -11,9 +8,8 @@ fn member(id: &str) -> String {
     json!({ "triggerExecutor": "probe", "taskId": id, "param": [["publish", "order", "$id"]] }).to_string()
 }
 
-fn read_members(world: &World, due_by_ms: u64, most: usize) -> Vec<Decoded> {
-    let read = block_on(world.queue.due_members(due_by_ms, most)).unwrap().members;
-    read.into_iter().map(DueMember::decoded).collect()
+fn read_members(world: &World, due_by_ms: u64, most: usize) -> Vec<DueMember> {
+    block_on(world.queue.due_members(due_by_ms, most)).unwrap().members
 }
 
 #[test]
@@ -40,56 +36,50 @@ fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
     world.zadd(5, member("a"));
     let members = read_members(&world, now_ms(), 9);
     world.zadd(now_ms() + 60_000, member("a"));
-    let take = || block_on(world.queue.take_members(&members, &[], HOUR)).unwrap().count;
+    let take = || block_on(world.queue.take_members(&members)).unwrap().count;
     assert_eq!(take(), 0);
     world.zadd(5, member("a"));
     assert_eq!([take(), take()], [1, 0]);
 }
 
 #[test]
-fn an_intake_that_comes_too_early_takes_nothing_and_learns_when_to_come_back() {
+fn an_intake_that_comes_too_early_takes_nothing() {
     let (world, due) = (World::default(), now_ms() + 3_600_000);
     world.zadd(due, member("a"));
     let members = read_members(&world, due, 9);
-    let taken = block_on(world.queue.take_members(&members, &[], HOUR)).unwrap();
-    assert_eq!((taken.count, taken.next_ms(&members)), (0, Some(due)));
-}
-
-/// The ids that one intake claims at once, when it has room for `most`.
-fn claimed_at_once(world: &World, most: usize) -> Vec<String> {
-    let members = read_members(world, now_ms(), 99);
-    let token = Key::random().to_string();
-    let want = Want { executor: "probe", token: &token, most, digest: b"", limits: &Limits::default() };
-    let taken = block_on(world.queue.take_members(&members, &[want], HOUR)).unwrap();
-    assert_eq!(taken.count, members.len());
-    let claimed = members.iter().enumerate().filter(|(index, _)| taken.has_claimed(*index));
-    claimed.map(|(_, member)| member.message.as_ref().unwrap().task.id.clone().unwrap()).collect()
+    let taken = block_on(world.queue.take_members(&members)).unwrap();
+    assert_eq!((members.len(), taken.count, world.stats().counts.incoming), (1, 0, 1));
 }
 
 #[test]
-fn intake_claims_only_what_the_next_claim_would_get() {
-    let world = World::default();
-    let grouped = |id, group| json!({ "triggerExecutor": "probe", "taskId": id, "group": group }).to_string();
-    world.zadd(1, grouped("start", "sale"));
-    world.zadd(2, grouped("other", "auction"));
-    assert_eq!(claimed_at_once(&world, 9), ["start", "other"]);
-    assert_eq!((world.show("start").state, world.show("start").attempts), (State::Running, 1));
+fn a_member_that_is_not_yet_due_is_shown_and_changed_by_its_id() {
+    let (world, _daemon) = World::with_probe("allow_publish = [\"order\"]");
+    let later = now_ms() + 3_600_000;
+    // Several steps of the search, and members whose text has the ids that are looked for.
+    let others = (0..9000).map(|n| (later - 9000 + n, member(&format!("moved-cancelled-deleted-{n}"))));
+    world.redis().run(("ZADD", "ondue", others.collect::<Vec<_>>()));
+    world.zadd(later, member("moved"));
+    world.zadd(later / 1000, json!(member("deleted")).to_string());
+    let escaped = r#"{"triggerExecutor": "probe", "taskId": "cancelled \u8ba2\/1", "param": []}"#;
+    world.zadd(later, escaped);
+    world.zadd(later + 1, escaped.replace("[]", "[ ]"));
 
-    world.zadd(3, grouped("end", "sale"));
-    world.zadd(4, member("free"));
-    assert_eq!(claimed_at_once(&world, 9), ["free"], "the group is held");
+    let shown = world.ondue(&["show", "moved", "--json"]).exits(0).json();
+    assert_eq!(
+        (&shown["state"], &shown["due_ms"], &shown["member"]),
+        (&json!("incoming"), &json!(later), &json!(member("moved")))
+    );
+    assert_has!(world.ondue(&["retry", "moved"]).exits(1).stderr, "has not run yet");
+    assert_eq!(world.ondue(&["cancel", "cancelled 订/1", "--json"]).exits(0).json()["was"], "incoming");
+    assert_eq!(world.show("cancelled 订/1").state, State::Cancelled);
+    assert_eq!(world.ondue(&["delete", "deleted"]).exits(0).stdout, "deleted deleted, which was incoming\n");
+    world.ondue(&["show", "deleted"]).exits(4);
 
-    world.ondue(&["pause", "probe"]).exits(0);
-    world.zadd(7, member("paused"));
-    assert!(claimed_at_once(&world, 9).is_empty());
-    world.ondue(&["resume", "probe"]).exits(0);
-
-    [(5, "first"), (6, "no-room"), (8, "later")].iter().for_each(|(score, id)| world.zadd(score, member(id)));
-    assert_eq!(claimed_at_once(&world, 1), ["first"]);
-    world.zadd(9, member("last"));
-    assert!(claimed_at_once(&world, 9).is_empty(), "earlier tasks wait");
-    let counts = world.stats().counts;
-    assert_eq!((counts.running, counts.scheduled), (4, 5));
+    world.ondue(&["move", "moved", "--at", "2099-01-01T00:00:00Z"]).exits(0);
+    assert_eq!(world.redis().call::<f64>(("ZSCORE", "ondue", member("moved"))), 4_070_908_800_000.0);
+    world.ondue(&["move", "moved", "--in", "200ms"]).exits(0);
+    assert_eq!(block_on(world.queue.wait("moved")).unwrap().unwrap().state, State::Done);
+    assert_eq!(world.stats().counts.incoming, 9000);
 }
 
 #[test]

@@ -3,16 +3,21 @@
 mod api;
 mod authoring;
 mod bad_setups;
+mod bulk;
 mod changes;
+mod conflicts;
 mod cron;
 mod delivery;
 mod doctor;
 mod effects;
 mod examples;
+mod executors;
+mod failures;
 mod groups;
 mod history;
 mod hostile;
 mod http;
+mod ids;
 mod intake;
 mod languages;
 mod leases;
@@ -21,12 +26,15 @@ mod limits;
 mod model;
 mod outages;
 mod parsers;
+mod reasons;
 mod reload;
 mod secrets;
 mod settings;
+mod starts;
 mod task_files;
 mod topologies;
 mod turns;
+mod upgrade;
 
 mod prelude {
     pub use ondue::{Addition, Change, NewTask, State, Task, Waiting, When};

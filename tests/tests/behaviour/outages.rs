@@ -40,6 +40,27 @@ fn a_redis_outage_longer_than_the_lease_costs_no_attempt() {
 }
 
 #[test]
+fn a_redis_stall_during_a_state_read_does_not_count_against_the_timeout() {
+    for delivery in ["at-least-once", "at-most-once"] {
+        let world = World::standalone(&[]);
+        world.plugin(
+            "probe",
+            "probe",
+            &format!("timeout = \"2s\"\nattempts = 1\nmemory = \"4MiB\"\ndelivery = \"{delivery}\""),
+        );
+        let proxy = Proxy::to(world.redis().port);
+        let _daemon = world.daemon(&["--redis", &proxy.url()]);
+        let add = || _ = world.add_all((0..50).map(|_| probe(json!([["get", "stalling"], ["info"]]))));
+        proxy.hold("\"key\":\"stalling\"", add, || let_pass(&world, 2500));
+        assert_eq!(world.drain().done, 50);
+        let done = world.list(State::Done);
+        assert!(done.iter().all(|task| task.attempts == 1 && task.failures.is_empty()));
+        let had = |task: &Task| result(task)[1]["deadline_ms"].as_u64().unwrap() - task.started_ms.unwrap();
+        assert!(done.iter().any(|task| had(task) > 4000), "no guest was told of its later deadline");
+    }
+}
+
+#[test]
 fn flushing_the_scripts_under_load_fails_no_task() {
     let (world, _daemon) = World::with_probe("");
     world.add_all((0..20_000).map(|_| probe(json!([]))));
@@ -92,6 +113,27 @@ fn a_command_whose_reply_is_lost_gets_its_first_answer() {
 }
 
 #[test]
+fn an_add_whose_first_copy_arrives_after_its_resend_and_another_add_runs_nothing_again() {
+    let (world, proxy, _) = behind_proxy();
+    let _daemon = world.daemon(&[]);
+    let mut options = ondue::Options::default();
+    options.timeout = ms(1000);
+    let queue = block_on(ondue::Queue::connect_with(&proxy.url(), "ondue", options)).unwrap();
+    let add = |text: &str| block_on(queue.add(probe(json!([["publish", "ran", text]])))).unwrap().id;
+    world.wait_for(&add("warm"), State::Done);
+    std::thread::scope(|scope| {
+        let resend_and_another = || {
+            until("the resend to run", || world.published("ran").len() == 2);
+            world.wait_for(&add("another"), State::Done);
+        };
+        proxy.hold("held-up", || _ = scope.spawn(|| add("held-up")), resend_and_another);
+    });
+    until("the first copy to be refused", || world.redis().info::<String>("errorstat_CLOSED").is_some());
+    assert_eq!(world.drain().done, 3);
+    assert_eq!(world.published("ran"), ["warm", "held-up", "another"]);
+}
+
+#[test]
 fn a_lost_reply_orphans_no_claim_and_doubles_no_settlement() {
     let (world, proxy, _) = behind_proxy();
     let daemon = world.daemon(&["--redis", &proxy.url(), "--lease", "10m"]);
@@ -101,7 +143,6 @@ fn a_lost_reply_orphans_no_claim_and_doubles_no_settlement() {
     world.drain();
     for (round, request) in ["\"members\"", "\"wants\"", "\"endings\""].into_iter().enumerate() {
         proxy.lose_reply_to(request);
-        // A member is claimed by its intake, and an added task by a claim.
         if round == 1 {
             world.add(probe(steps.clone()));
         } else {

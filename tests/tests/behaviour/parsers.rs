@@ -1,9 +1,12 @@
 //! Properties of the parsers that users' bytes reach.
 
+use std::collections::BTreeMap;
+
 use ondue::Member;
 use ondue::task::request::{Defaults, TaskRequest};
 use ondue::task::time::{parse_duration, parse_time, parse_zone, rfc3339};
 use proptest::prelude::*;
+use serde_json::value::RawValue;
 
 use crate::prelude::*;
 
@@ -66,7 +69,14 @@ proptest! {
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
         for bytes in [bytes[..cut.index(bytes.len())].to_vec(), bytes, [b"\xAC\xED\x00\x05\x7C", &noise[..]].concat(), noise] {
             match decode(bytes) {
-                Ok(message) => prop_assert!(message.task.check().is_ok()),
+                Ok(message) => {
+                    // What it says of the task is what another reading of the same text finds.
+                    let fields: BTreeMap<String, Box<RawValue>> = serde_json::from_str(&message.text).unwrap();
+                    let text = |name: &str| Some(fields.get(name)?.get().trim_matches('"'));
+                    prop_assert_eq!(Some(message.task.executor.as_str()), text("triggerExecutor"));
+                    prop_assert_eq!(message.task.id.as_deref(), text("taskId"));
+                    prop_assert_eq!(message.task.param.get(), fields.get("param").map_or("null", |param| param.get()));
+                }
                 Err(reason) => prop_assert!((1..2000).contains(&reason.0.len())),
             }
         }
@@ -82,7 +92,15 @@ proptest! {
         let defaults = Defaults { zone: parse_zone("Europe/Berlin").ok(), ..Defaults::default() };
         for field in ["in", "at", "expires"] {
             match TaskRequest::parse(&json!({ "executor": "e", field: text }).to_string()).unwrap().into_task(&defaults) {
-                Ok(task) => prop_assert!(task.check().is_ok()),
+                Ok(task) if text.is_empty() => prop_assert_eq!((task.when, task.expires), (When::NOW, None)),
+                Ok(task) => {
+                    // Only that field is set, and only by text that has a number, and for a duration a unit.
+                    prop_assert_eq!((matches!(task.when, When::AtMs(_)), task.expires.is_some()), (field == "at", field == "expires"));
+                    prop_assert!(text.contains(|c: char| c.is_ascii_digit()));
+                    let is_zero = !text.contains(|c| ('1'..='9').contains(&c));
+                    prop_assert!(field == "at" || is_zero || text.contains(char::is_alphabetic));
+                    prop_assert!(field != "in" || is_zero == (task.when == When::NOW));
+                }
                 Err(reason) => prop_assert!(reason.0.contains(field) || reason.0.contains("time"), "{}", reason),
             }
         }

@@ -34,7 +34,7 @@ fn executors_whose_backlogs_have_expired_leave_turns_for_another() {
     assert!(world.show(&timely).started_ms < world.show(&backlog[20_000].id).finished_ms);
 }
 
-/// Redis is so far away that asking for each held executor takes longer than the time between two glances.
+/// Redis is so far away that asking for each held executor takes longer than the time between two polls.
 fn beside_held_executors(manifest: &str, is_paused: bool) {
     let world = World::standalone(&[]);
     world.plugin("probe", "probe", "");
@@ -52,7 +52,7 @@ fn beside_held_executors(manifest: &str, is_paused: bool) {
     for count in [1, 1, 1500] {
         added += world.add_all((0..count).map(|_| probe(json!([])))).len() as u64;
         until("the free executor's tasks", || {
-            world.zadd(4e9 + now_ms() as f64 % 1e6, "a write that makes the daemon glance");
+            world.zadd(4e9 + now_ms() as f64 % 1e6, "a write that makes the daemon poll");
             world.stats().counts.done == added
         });
     }

@@ -12,7 +12,8 @@
  * @typedef {{at_ms: number, attempt: number, digest: string, error: string, logs: string[]}} Failure
  * @typedef {{id: string, executor: string, state: State, param: unknown, result: unknown, error: string?,
  *   attempts: number, lost_leases: number, due_ms: number, started_ms: number?, finished_ms: number?, group: string?,
- *   digest: string?, waiting: string?, failures: Failure[], member?: string, member_base64?: string}} Task
+ *   digest: string?, waiting: string?, failures: Failure[], details_dropped: boolean, member?: string,
+ *   member_base64?: string}} Task
  */
 
 /** @type {State[]} */

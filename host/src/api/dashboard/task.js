@@ -63,7 +63,10 @@ function facts(task) {
   const waiting = task.waiting && el("span", "amber", ` waiting: ${task.waiting.replace("_", " ")}`);
   const member = task.member ?? task.member_base64;
   /** @type {[string, import("./ui.js").Child][]} */
-  const rows = [
+  const rows = task.details_dropped ? [
+    ["State", el("span", "", badge(task.state), " Its details were dropped from the history.")],
+    ["Finished", exactly(task.finished_ms)],
+  ] : [
     ["State", el("span", "", badge(task.state), waiting)],
     ["Executor", task.executor],
     ["Group", task.group],

@@ -51,6 +51,14 @@ struct Trial {
     effects: Vec<String>,
 }
 
+struct NoState;
+
+impl StateReader for NoState {
+    fn read<'a>(&'a self, _: &'a str, _: &'a str) -> sandbox::StateRead<'a> {
+        Box::pin(async { Ok(None) })
+    }
+}
+
 impl Try {
     pub async fn run(self) -> Outcome {
         let file = File::find()?;
@@ -58,15 +66,16 @@ impl Try {
         let mut sandbox = super::sandbox(&self.directories, &file)?;
         sandbox.rehearse(self.task.is_none() || self.live);
 
-        let (task, queue_name, state): (Task, String, StateReader) = match &self.task {
+        let (task, queue_name, state): (Task, String, Arc<dyn StateReader>) = match &self.task {
             Some(id) => {
                 let queue = self.target.connect().await?;
                 let Some(task) = queue.show(id).await? else {
                     print::note(crate::cli::inspect::unknown_id(id));
                     return Ok(Exit::UnknownId);
                 };
-                ensure!(!task.executor.is_empty(), "that task is a member that could not be decoded");
-                (task, queue.name().into(), crate::worker::state_reader(queue))
+                ensure!(!task.details_dropped, "that task has finished, and the history has dropped its details");
+                ensure!(task.is_runnable(), "that task is a member that could not be decoded");
+                (task, queue.name().into(), Arc::new(queue))
             }
             None => {
                 let task = Task {
@@ -75,7 +84,7 @@ impl Try {
                     due_ms: now_ms,
                     ..Task::default()
                 };
-                (task, self.target.names(&file).remove(0), Arc::new(|_, _| Box::pin(async { Ok(None) })))
+                (task, self.target.names(&file).remove(0), Arc::new(NoState))
             }
         };
         let plugin = super::load(self.plugin.as_deref().unwrap_or(&task.executor), &self.directories, &file, &sandbox)?;
@@ -91,9 +100,14 @@ impl Try {
             message: task.member.and_then(|member| member.decode().ok()).map(|message| message.text),
             number: task.attempts.max(1),
             first_due_ms: task.first_due_ms.unwrap_or(task.due_ms),
-            ..Attempt::first(task.id.into(), queue_name.into(), executor, key.unwrap_or_else(Key::next), task.due_ms)
+            id: task.id.into(),
+            queue: queue_name.into(),
+            executor,
+            key: key.unwrap_or_else(Key::next),
+            traceparent: None,
+            due_ms: task.due_ms,
         };
-        let charge = Budget::new(1, usize::MAX / 4).share().reserve(1, 0, 1);
+        let charge = Budget::new(1, usize::MAX / 4).share().occupy_slot();
         let context = sandbox::Context { stop: Arc::default(), charge, state, waiting_for_cpu: Arc::default(), now_ms };
         let began = Instant::now();
         let report = plugin.run(&sandbox, attempt, context).await;

@@ -1,7 +1,16 @@
 -- Cancels scheduled and running tasks.
 
-return change_each(function(t)
-  local pending = t.state == SCHEDULED or t.state == RUNNING
-  cancel(t, t.state == RUNNING and 'cancelled while it ran' or 'cancelled')
-  return pending
-end)
+local by_id = require('by_id')
+local tasks = require('tasks')
+
+local REASONS = { scheduled = 'cancelled', running = 'cancelled while it ran' }
+
+return by_id.run({
+  change = function(task)
+    local reason = REASONS[task.status.state]
+    if reason then
+      tasks.cancel(task, reason)
+      return 'changed'
+    end
+  end,
+})

@@ -1,214 +1,209 @@
--- Claims due tasks for some executors, within their limits. Each executor's tasks share one token and lease.
--- request: lease_ms, wants
--- reply:   for each want {ids, specs, statuses, next, held back, taken}. All but simple first attempts have a status,
---          as {index, status}. `next` is when to ask again: 0 for at once, -1 if unknown. Held back, nothing
---          may start before then. `taken` also counts the tasks that expired or were put off. The caller reads the
---          blobs.
+-- Claims due tasks for some executors, within their limits: one batch in all, for the first executors first.
+-- request: lease_ms; wants, each {executor, token, most, digest, marks_starts, group_concurrency}, with any of
+--          concurrency, rate and group_rate
+-- answer:  for each want
+--          ids, specs   the tasks; the caller reads their blobs
+--          statuses     {index, status} for each task that had a status before
+--          taken        how many left the due set, with those that expired or were put off
+--          next         when to ask again, or 0 for at once; left out if that is unknown
+--          is_limited   a hold or a limit lets no task start before `next`
+--          start_by     under a rate, the time before which the guests must start
 
-local LANE_WIDTH = { [SUSPECTS] = 4, [CONFLICTS] = 1 }
--- A group that its rate holds is looked at again this soon, in case the manifest has changed.
+local attempts = require('attempts')
+local call = require('call')
+local claims = require('claims')
+local counts = require('counts')
+local due = require('due')
+local envelope = require('input').envelope
+local holds = require('holds')
+local lanes = require('lanes')
+local lines = require('lines')
+local now = require('clock').now
+local rates = require('rates')
+local record = require('record')
+local status = require('status')
+local store = require('store')
+local tasks = require('tasks')
+local waiting = require('waiting')
+
+-- A task that its group's rate has put off is looked at again this soon, in case the manifest has changed.
 local LONGEST_GROUP_WAIT_MS = 60000
+-- A line shows one task at a time, so a line with room for several takes a round for each. This bounds the call.
 local MOST_ROUNDS = 32
+
 local tasks_left, bytes_left = envelope.batch_tasks, envelope.batch_bytes
 
--- `rates` has the time from which the next start is allowed. A claim that comes late may catch up by the slack.
-local function allowance(name, rate)
-  local from = math.max(tonumber(call('ZSCORE', key.rates, name)) or 0, now - rate.slack_ms)
-  -- Only an earlier, slower rate can have left a time this far off.
-  if from > now + rate.gap_ms + 1 then
-    from = now + rate.gap_ms
-    write('ZADD', key.rates, string.format('%.4f', from), name)
-  end
-  return from > now and 0 or math.floor((now - from) / rate.gap_ms) + 1, from
-end
-
-local function spend(name, rate, from, starts)
-  local next_start = from + starts * rate.gap_ms
-  if starts > 0 then
-    write('ZADD', key.rates, string.format('%.4f', next_start), name)
-  end
-  return math.ceil(next_start)
-end
-
-local function hand_over(got, id, spec, status)
-  local n = #got.ids + 1
-  got.ids[n], got.specs[n] = id, spec
-  got.statuses[#got.statuses + 1] = { n - 1, status }
+local function spend(got, name, rate, slot, count)
+  local next_slot, start_by = rates.spend(name, rate, slot, count)
+  got.start_by = math.min(got.start_by or start_by, start_by)
+  return next_slot
 end
 
 -- Counts a start against its group's rate, or puts the task off.
-local function group_rate_allows(want, group, id)
-  local name = line_name(want.executor, group)
-  local allowed, from = allowance(name, want.group_rate)
-  local next_start = spend(name, want.group_rate, from, math.min(allowed, 1))
-  if allowed == 0 then
-    make_due(want.executor, id, math.min(next_start, now + LONGEST_GROUP_WAIT_MS))
+local function group_rate_allows(want, got, task)
+  local name = lines.prefix(want.executor, task.group)
+  local allowed, slot = rates.allowance(name, want.group_rate)
+  if allowed > 0 then
+    spend(got, name, want.group_rate, slot, 1)
+  else
+    due.add(want.executor, task.id, math.min(math.ceil(slot), now + LONGEST_GROUP_WAIT_MS))
   end
   return allowed > 0
 end
 
--- Makes the front of a line one of its holders, or puts it back.
-local function line_admits(want, got, name, id)
-  local line, width = get_line(want.executor, name), LANE_WIDTH[name] or want.group_concurrency
-  if line.holders >= width then
-    -- The manifest has lowered the limit.
-    stand_behind(want.executor, name, line, line.front)
-    line.front, line.open = '', false
-    return false
-  elseif want.group_rate and not LANE_WIDTH[name] and not group_rate_allows(want, name, id) then
+-- For a task that is out of the due set. If it may not start, it has expired or waits again.
+-- The second result is whether another task has come to the front of its line.
+local function may_start(want, got, task)
+  if (waiting.expiry_of(task) or now) < now then
+    tasks.expire(task)
     return false
   end
-  line.front, line.holders, line.open = '', line.holders + 1, line.holders + 1 < width
-  if line.open and line.behind > 0 then
-    advance(want.executor, name, line)
-    got.has_more = true
+  local line, lane = waiting.line_of(task), task.status.lane
+  local width = lane and lanes.width(lane) or want.group_concurrency
+  if line and not lines.check_room(want.executor, line, width) then
+    return false
+  elseif task.group and want.group_rate and not group_rate_allows(want, got, task) then
+    return false
   end
-  return true
+  waiting.forget_expiry(task)
+  return true, line and lines.hold(want.executor, line, width)
 end
 
--- For any task but a simple one on its first attempt.
-local function start(t, want, got)
-  t.executor = want.executor
-  local line = line_of(t)
-  if expiry_of(t) and expiry_of(t) < now then
-    if line then
-      vacate_front(t.executor, line)
-    end
-    stop_waiting(t)
-    return give_up(t, DEAD, EXPIRED)
-  elseif line and not line_admits(want, got, line, t.id) then
-    return
-  elseif not line and t.holds and want.group_rate and not group_rate_allows(want, t.group, t.id) then
-    return
-  end
-  stop_waiting(t)
-  local status = mark_running(t, want, t.group ~= '', 0)
-  write('HSET', key.status, t.id, status)
-  hand_over(got, t.id, t.spec, status)
-end
-
--- Cuts the ids to the bytes that are left. Returns by index the group ('' for none) of each simple task, and the sizes
--- of the blobs.
-local function survey(executor, ids, specs, statuses)
-  local simple, blobs, names = {}, {}, {}
+-- Reads the first due tasks, as many as the bytes that are left allow. Most have neither a status nor options, so
+-- nothing can hold them back, and only the others are decoded.
+local function read_due(executor, most)
+  local ids, decoded, line_names = due.peek(executor, most), {}, {}
+  local specs, statuses = store.values(record.specs, ids), store.values(status.key, ids)
   for i = 1, #ids do
     local spec = specs[i]
     if bytes_left <= 0 then
       ids[i] = nil
-    elseif spec and is_plain(spec) then
-      bytes_left, simple[i] = bytes_left - #spec, not statuses[i] and ''
+    elseif spec and (statuses[i] or record.has_options(spec)) then
+      local task = record.decode(ids[i], spec, status.decode(statuses[i]))
+      task.executor = executor
+      decoded[i], line_names[#line_names + 1] = task, waiting.line_of(task)
+      bytes_left = bytes_left - #spec - task.blob_bytes
     elseif spec then
-      local sound, _, _, expires, blob, group = pcall(read_head, spec, DUE_BYTES + 1)
-      if sound then
-        bytes_left, simple[i] = bytes_left - #spec - blob, not statuses[i] and expires == 0 and group
-        blobs[i], names[#names + 1] = blob > 0 and blob or nil, group ~= '' and group or nil
+      bytes_left = bytes_left - #spec
+    end
+  end
+  if line_names[1] then
+    lines.prefetch(executor, line_names)
+  end
+  return ids, specs, statuses, decoded
+end
+
+-- Returns whether more tasks have become due meanwhile.
+local function take(want, got, most)
+  local executor = want.executor
+  local ids, specs, statuses, decoded = read_due(executor, most)
+  if not ids[1] then
+    return false
+  end
+  due.remove_first(executor, #ids)
+  got.taken = got.taken + #ids
+
+  -- Tasks on their first attempt differ only in having a group, so they form two batches. Any other is one by itself.
+  local ungrouped, grouped, has_more = {}, {}, false
+  local got_ids, got_specs, n = got.ids, got.specs, #got.ids
+  for i, id in ipairs(ids) do
+    local task, may = decoded[i], specs[i]
+    if task then
+      local has_next
+      may, has_next = may_start(want, got, task)
+      has_more = has_more or has_next
+    elseif not may then
+      counts.add(executor, 'scheduled', -1)
+    end
+    if may then
+      n = n + 1
+      got_ids[n], got_specs[n] = id, specs[i]
+      if statuses[i] then
+        task.status.holds_group = task.group ~= nil
+        local batch = { executor = executor, ids = { id }, status = task.status }
+        table.insert(got.statuses, { n - 1, attempts.begin(batch, want.token, ARGV[want.digest]) })
+      else
+        local batch = task and task.group and grouped or ungrouped
+        batch[#batch + 1] = id
       end
     end
   end
-  expect_lines(executor, names)
-  return simple, blobs
-end
-
-local function take(want, got, most)
-  local due = key['due:' .. want.executor]
-  local ids = call('ZRANGEBYSCORE', due, '-inf', decimal(now), 'LIMIT', '0', decimal(most))
-  local specs, statuses = values(key.tasks, ids), values(key.status, ids)
-  local simple, blobs = survey(want.executor, ids, specs, statuses)
-  if not ids[1] then
-    return
-  end
-  call('ZREMRANGEBYRANK', due, '0', decimal(#ids - 1))
-  got.taken = got.taken + #ids
-
-  local writes, n, got_ids, got_specs = {}, 0, got.ids, got.specs
-  for i, id in ipairs(ids) do
-    local spec, group = specs[i], simple[i]
-    if group == '' or (group and line_admits(want, got, group, id)) then
-      writes[n + 1], writes[n + 2], n = id, first_status(want, id, spec, group ~= '', blobs[i] or 0), n + 2
-      local at = #got_ids + 1
-      got_ids[at], got_specs[at] = id, spec
-    elseif not spec then
-      count(want.executor, SCHEDULED, -1)
-    elseif not group then
-      start(decode(id, spec, statuses[i]), want, got)
+  for _, first_attempts in ipairs({ ungrouped, grouped }) do
+    if first_attempts[1] then
+      local fields = status.decode()
+      fields.holds_group = first_attempts == grouped
+      attempts.begin({ executor = executor, ids = first_attempts, status = fields }, want.token, ARGV[want.digest])
     end
   end
-  if n > 0 then
-    call('HSET', key.status, unpack(writes))
-    count(want.executor, SCHEDULED, -n / 2)
-  end
+  return has_more
 end
 
-local function publish_head(executor)
-  local head = first_score(key['due:' .. executor])
-  wakes[executor] = nil
-  if not head then
-    write('ZREM', key.heads, executor)
-    return -1
-  end
-  -- A backlog leaves the head alone, so that draining it does not wake every daemon at each claim.
-  if head > now or (tonumber(call('ZSCORE', key.heads, executor)) or math.huge) > now then
-    write('ZADD', key.heads, decimal(head), executor)
-  end
-  return head
-end
-
-local function claim(want, got)
+local function claim(want, got, lease_ms)
   local executor = want.executor
-  local free = is_paused(executor) and 0 or math.huge
+  local free = holds.is_held(holds.scope_of(executor)) and 0 or math.huge
   if want.concurrency then
-    free = math.min(free, want.concurrency - (tonumber(call('HGET', key.counts, RUNNING .. ':' .. executor)) or 0))
+    free = math.min(free, want.concurrency - counts.get(executor, 'running'))
   end
-  local allowed, from = math.huge, now
+  local allowed, slot = math.huge, 0
   if want.rate then
-    allowed, from = allowance(executor, want.rate)
+    allowed, slot = rates.allowance(executor, want.rate)
   end
-  -- A held executor is told so even when the batch is used up, or it would ask again at once.
+  -- An executor at its limit is told so even when the batch is used up, or it would ask again at once.
   if (tasks_left <= 0 or bytes_left <= 0) and math.min(free, allowed) > 0 then
-    return 0, false
+    got.next = 0
+    return
   end
+
   local room = math.min(want.most, tasks_left, free, allowed)
-  -- A line that lets several run shows them one at a time.
-  for _ = 1, room > 0 and MOST_ROUNDS or 0 do
-    got.has_more = false
-    take(want, got, room - got.taken)
-    if not got.has_more or got.taken >= room or bytes_left <= 0 then
+  for _ = 1, MOST_ROUNDS do
+    if got.taken >= room or bytes_left <= 0 or not take(want, got, room - got.taken) then
       break
     end
   end
-
-  local claimed = #got.ids
   tasks_left = tasks_left - got.taken
-  open_claim(want, got.ids)
-  local head = publish_head(executor)
-  local not_before = want.rate and spend(executor, want.rate, from, claimed) or 0
-  if head < 0 or claimed >= free then
-    return -1, claimed >= free
+
+  local count = #got.ids
+  if count > 0 then
+    slot = want.rate and spend(got, executor, want.rate, slot, count) or slot
+    local claimed = { executor = executor, ids = got.ids, marks_starts = want.marks_starts, start_by = got.start_by }
+    claims.open(want.token, claimed, lease_ms)
   end
-  local next_time = math.max(head, not_before)
-  return next_time > now and next_time or 0, not_before > math.max(head, now)
+  local head = due.publish_head(executor)
+  if count >= free then
+    got.is_limited = true
+  elseif head then
+    local time = math.max(head, math.ceil(slot))
+    got.next, got.is_limited = time > now and time or 0, slot > math.max(head, now)
+  end
 end
 
--- The reply to this token was lost: give the same tasks again.
-local function repeat_claim(want, got, record)
-  local ids = cmsgpack.unpack(record)[3]
-  local tasks = load_all(ids)
-  for i = 1, #ids do
-    local t = tasks[i]
-    if t and t.token == want.token then
-      hand_over(got, t.id, t.spec, pack_status(t))
-      bytes_left = bytes_left - #t.spec - t.blob
+-- The reply to this token was lost, so this gives the same tasks again.
+local function repeat_claim(want, got, earlier, lease_ms)
+  local found = record.load_all(earlier.ids)
+  for i = 1, #earlier.ids do
+    local task, n = found[i], #got.ids
+    if task and task.status.token == want.token then
+      got.ids[n + 1], got.specs[n + 1], got.statuses[n + 1] = task.id, task.spec, { n, cmsgpack.pack(task.status) }
+      bytes_left = bytes_left - #task.spec - task.blob_bytes
     end
   end
-  tasks_left = tasks_left - #ids
-  write('ZADD', key.leases, decimal(now + request.lease_ms), want.token)
-  return 0, false
+  tasks_left, got.next, got.start_by = tasks_left - #earlier.ids, 0, earlier.start_by
+  claims.renew(want.token, lease_ms)
 end
 
-local answers = {}
-for i, record in ipairs(earlier_claims(request.wants)) do
-  local got = { ids = {}, specs = {}, statuses = {}, taken = 0 }
-  local next_time, held_back = (record and repeat_claim or claim)(request.wants[i], got, record)
-  answers[i] = { got.ids, got.specs, got.statuses, next_time, held_back, got.taken }
-end
-return reply(answers)
+return call.run(function(request)
+  local tokens, answers = {}, {}
+  for i, want in ipairs(request.wants) do
+    tokens[i] = want.token
+  end
+  local earlier = claims.load_all(tokens)
+  for i, want in ipairs(request.wants) do
+    answers[i] = { ids = {}, specs = {}, statuses = {}, taken = 0 }
+    if earlier[i] then
+      repeat_claim(want, answers[i], earlier[i], request.lease_ms)
+    else
+      claim(want, answers[i], request.lease_ms)
+    end
+  end
+  return answers
+end)

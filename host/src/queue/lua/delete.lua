@@ -1,9 +1,23 @@
 -- Removes tasks that are not running, which frees their ids.
 
-return change_each(function(t)
-  if t.state == RUNNING then
-    return false
-  end
-  erase(t)
-  return true
-end)
+local by_id = require('by_id')
+local finished_ids = require('finished_ids')
+local tasks = require('tasks')
+
+local doomed = {}
+
+return by_id.run({
+  change = function(task)
+    if task.status.state ~= 'running' then
+      doomed[#doomed + 1] = task
+      return 'changed'
+    end
+  end,
+  change_dropped = function(id)
+    finished_ids.forget(id)
+    return 'changed'
+  end,
+  finish = function()
+    tasks.erase(doomed)
+  end,
+})

@@ -1,10 +1,20 @@
--- Reads on in a sorted set from where the last page ended, whether or not that member is still there.
--- request: index (the key's name), most, reverse, score and member (where the last page ended)
--- reply:   {member, score, member, score, ...}
+-- Reads on in sorted sets from where their last pages ended, whether or not those members are still there.
+-- request: reverse; pages, each {most}, with `index` (the key's name) unless it is of the producers' set, and with the
+--          `score` and `member` at which the last page ended; containing, to give only the members that have this text
+--          and the last one read
+-- answer:  for each page {{member, score, member, score, ...}, whether the set has ended}
 
-local index = key[request.index]
+local call = require('call')
+local envelope = require('input').envelope
+local keys = require('keys')
+local store = require('store')
 
--- Lua's own `<` follows the server's locale; Redis orders by bytes.
+local decimal = store.decimal
+
+-- A producer's member may have megabytes, so a page is read in steps that start small.
+local FIRST_STEP, LARGEST_STEP = 4, 32
+
+-- Lua's own `<` follows the server's locale, and Redis orders by bytes.
 local function sorts_before(a, b)
   for i = 1, math.min(#a, #b) do
     local x, y = string.byte(a, i), string.byte(b, i)
@@ -15,15 +25,15 @@ local function sorts_before(a, b)
   return #a < #b
 end
 
--- How many members sort before the cursor, and whether it is itself a member.
-local function locate(score, member)
-  if tonumber(call('ZSCORE', index, member)) == tonumber(score) then
-    return call('ZRANK', index, member), true
+-- How many members sort before this one, and whether it is itself in the set.
+local function locate(key, score, member)
+  if tonumber(store.call('ZSCORE', key, member)) == tonumber(score) then
+    return store.call('ZRANK', key, member), true
   end
-  local low, high = call('ZCOUNT', index, '-inf', '(' .. score), call('ZCOUNT', index, '-inf', score)
+  local low, high = store.call('ZCOUNT', key, '-inf', '(' .. score), store.call('ZCOUNT', key, '-inf', score)
   while low < high do
     local middle = math.floor((low + high) / 2)
-    if sorts_before(call('ZRANGE', index, decimal(middle), decimal(middle))[1], member) then
+    if sorts_before(store.call('ZRANGE', key, decimal(middle), decimal(middle))[1], member) then
       low = middle + 1
     else
       high = middle
@@ -32,23 +42,39 @@ local function locate(score, member)
   return low, false
 end
 
-local from = 0
-if request.score then
-  local before, present = locate(request.score, ARGV[request.member])
-  from = request.reverse and call('ZCARD', index) - before or before + (present and 1 or 0)
+local function read(page, reverse, containing)
+  local key, from = page.index and keys.named(page.index) or keys.incoming, 0
+  if page.score then
+    local before, is_present = locate(key, page.score, ARGV[page.member])
+    from = reverse and store.call('ZCARD', key) - before or before + (is_present and 1 or 0)
+  end
+
+  local found, count, bytes, step = {}, 0, 0, FIRST_STEP
+  while true do
+    local range = reverse and 'ZREVRANGE' or 'ZRANGE'
+    local items = store.call(range, key, decimal(from + count), decimal(from + count + step - 1), 'WITHSCORES')
+    for i = 1, #items, 2 do
+      bytes = bytes + #items[i]
+    end
+    count = count + #items / 2
+    local has_ended = #items / 2 < step
+    local is_last_step = has_ended or count >= page.most or bytes >= envelope.batch_bytes
+    for i = 1, #items, 2 do
+      if not containing or string.find(items[i], containing, 1, true) or (is_last_step and i == #items - 1) then
+        found[#found + 1], found[#found + 2] = items[i], items[i + 1]
+      end
+    end
+    if is_last_step then
+      return { found, has_ended }
+    end
+    step = math.min(count, LARGEST_STEP)
+  end
 end
 
--- A producer's member may be large, so the steps start small.
-local found, bytes, step = {}, 0, 4
-while #found / 2 < request.most and bytes < envelope.batch_bytes do
-  local page = call(request.reverse and 'ZREVRANGE' or 'ZRANGE', index, decimal(from), decimal(from + step - 1),
-    'WITHSCORES')
-  for _, item in ipairs(page) do
-    found[#found + 1], bytes = item, bytes + #item
+return call.run(function(request)
+  local answers = {}
+  for i, page in ipairs(request.pages) do
+    answers[i] = read(page, request.reverse, request.containing)
   end
-  if #page / 2 < step then
-    break
-  end
-  from, step = from + step, math.min(#found / 2, 32)
-end
-return reply(found)
+  return answers
+end)

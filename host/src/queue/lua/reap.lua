@@ -1,48 +1,66 @@
 -- Takes back the tasks of claims whose lease has run out. A lost lease costs no attempt, but is counted.
--- request: before, the time by which a lease must have run out; most_lost, the count at which a task is dead
--- reply:   {claims reaped, tasks taken back}
+-- request: before, the time by which a lease must have run out
+-- answer:  {claims reaped, tasks taken back}
 
-local claims, found, looked_at = {}, 0, 0
-local before = '(' .. decimal(math.min(request.before, now))
-for _, token in ipairs(call('ZRANGEBYSCORE', key.leases, '-inf', before, 'LIMIT', '0', '64')) do
-  local record = call('HGET', key.claims, token)
-  local executor, at_most_once, ids = unpack(record and cmsgpack.unpack(record) or { '', false, {} })
-  if looked_at > 0 and looked_at + #ids > envelope.batch_tasks then
-    break
+local attempts = require('attempts')
+local call = require('call')
+local claims = require('claims')
+local envelope = require('input').envelope
+local finish = require('finish')
+local keys = require('keys')
+local now = require('clock').now
+local record = require('record')
+local store = require('store')
+
+-- A task that has lost this many leases is dead, as it is most likely what kills its daemons.
+local MOST_LOST_LEASES = 5
+-- A claim costs a few commands even when its tasks have all been settled.
+local MOST_CLAIMS = 64
+local LOST = 'lost lease: its daemon died or lost touch with Redis'
+
+local function ending_of(claim, fields)
+  local is_unrepeatable = fields.unrepeatable or claim.all_unrepeatable
+  if claim.marks_starts and not is_unrepeatable then
+    return { kind = 'postponed' }
   end
-  looked_at = looked_at + #ids
-  local claim = { token = token, at_most_once = at_most_once, tasks = {} }
-  for _, t in pairs(load_all(ids)) do
-    if t.token == token then
-      t.executor = executor
-      needs_keys_to_end(t)
-      claim.tasks[#claim.tasks + 1], found = t, found + 1
+  -- The guest may have started at any time since the claim.
+  local ending = { kind = 'dead', started = 0, is_lost = true }
+  fields.lost = fields.lost + 1
+  if is_unrepeatable then
+    ending.error = LOST .. ', and delivery is at-most-once'
+  elseif fields.lost >= MOST_LOST_LEASES then
+    ending.error = LOST .. ', ' .. fields.lost .. ' times'
+  else
+    ending.kind, ending.error = 'lost', LOST
+  end
+  return ending
+end
+
+return call.run(function(request)
+  local tokens = store.up_to(claims.leases, math.min(request.before, now) - 1, MOST_CLAIMS)
+  local stored, lapsed, looked_at = claims.load_all(tokens), {}, 0
+  for i, token in ipairs(tokens) do
+    local claim = stored[i] or { executor = '', ids = {} }
+    if looked_at > 0 and looked_at + #claim.ids > envelope.batch_tasks then
+      break
     end
+    claim.token, lapsed[i], looked_at = token, claim, looked_at + #claim.ids
+    keys.need(claim.executor)
+    attempts.need_keys_to_end(claim.ids)
   end
-  claims[#claims + 1] = claim
-end
-if ask_for_keys() then
-  return ask_for_keys()
-end
+  if keys.missing() then
+    return
+  end
 
-for _, claim in ipairs(claims) do
-  for _, t in ipairs(claim.tasks) do
-    end_attempt(t, function()
-      t.lost = t.lost + 1
-      local reason = 'lost lease: its daemon died or lost touch with Redis'
-      if claim.at_most_once then
-        record_failure(t, reason .. ', and delivery is at-most-once')
-        finish(t, DEAD)
-      elseif t.lost >= request.most_lost then
-        record_failure(t, reason .. ', ' .. t.lost .. ' times')
-        finish(t, DEAD)
-      else
-        record_failure(t, reason)
-        t.attempts = t.attempts - 1
-        wait_again(t, t.due)
+  local count = 0
+  for _, claim in ipairs(lapsed) do
+    for _, task in pairs(record.load_all(claim.ids)) do
+      if task.status.token == claim.token then
+        task.executor, count = claim.executor, count + 1
+        attempts.end_with(finish.batch_of(task), ending_of(claim, task.status))
       end
-    end)
+    end
+    claims.close(claim.token)
   end
-  end_claim(claim.token)
-end
-return reply({ #claims, found })
+  return { #lapsed, count }
+end)

@@ -1,17 +1,33 @@
--- Runs tasks again now, with every counter reset and their failures kept. Neither `expires` nor a missing
--- marker stops a task that someone asked for by hand.
+-- Runs tasks again now, with every counter reset and their failures kept.
 
-return change_each(function(t)
-  if t.state == RUNNING or t.executor == '' or (t.state == SCHEDULED and t.attempts == 0) then
-    return false
-  end
-  if t.state == SCHEDULED then
-    dequeue(t)
-  else
-    withdraw(t)
-    write('HDEL', key.results, t.id)
-  end
-  t.attempts, t.lost, t.conflicts, t.finished, t.ran, t.error = 0, 0, 0, 0, true, ''
-  wait_again(t, now)
-  return true
-end)
+local by_id = require('by_id')
+local finish = require('finish')
+local now = require('clock').now
+local record = require('record')
+local store = require('store')
+local tasks = require('tasks')
+local waiting = require('waiting')
+
+return by_id.run({
+  change = function(task)
+    local fields = task.status
+    if fields.state == 'running' or (fields.state == 'scheduled' and fields.attempts == 0) then
+      return
+    elseif not record.is_runnable(task) then
+      return 'unrunnable'
+    elseif fields.state == 'scheduled' then
+      waiting.dequeue(task)
+    else
+      tasks.withdraw(task)
+      store.write('HDEL', record.results, task.id)
+    end
+    fields.state, fields.due, fields.lane, fields.finished, fields.size = 'scheduled', now, nil, nil, nil
+    fields.attempts, fields.lost, fields.conflicts = 0, 0, 0
+    -- Neither `expires` nor the admission step stops a task that someone has asked for by hand.
+    fields.admitted = true
+    finish.set_error(fields, nil)
+    record.save(task)
+    waiting.enqueue(task)
+    return 'changed'
+  end,
+})

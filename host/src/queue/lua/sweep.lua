@@ -1,37 +1,36 @@
--- One bounded step of what time alone makes necessary: expiring tasks and state, and trimming the history.
--- request: keep {tasks, bytes, ms}
--- reply:   whether there may be more to do
+-- One bounded step of what time alone makes necessary: expiring tasks, state, rates, receipts and remembered ids.
+-- request: max_memory, Redis's own limit or 0
+-- answer:  whether there may be more to do
 
-local function overdue(k)
-  return call('ZRANGEBYSCORE', k, '-inf', '(' .. decimal(now), 'LIMIT', '0', decimal(envelope.batch_tasks))
-end
+local call = require('call')
+local envelope = require('input').envelope
+local failures = require('failures')
+local finished_ids = require('finished_ids')
+local keys = require('keys')
+local now = require('clock').now
+local rates = require('rates')
+local record = require('record')
+local resends = require('resends')
+local state = require('state')
+local store = require('store')
+local tasks = require('tasks')
+local waiting = require('waiting')
 
-local ids = overdue(key.expiries)
-local tasks = load_to_change(ids)
-if ask_for_keys() then
-  return ask_for_keys()
-end
-for i, id in ipairs(ids) do
-  local t = tasks[i]
-  if t and t.state == SCHEDULED then
-    dequeue(t)
-    give_up(t, DEAD, EXPIRED)
-  else
-    write('ZREM', key.expiries, id)
+return call.run(function(request)
+  local most = envelope.batch_tasks
+  local ids = store.up_to(waiting.expiries, now - 1, most)
+  local expired = record.load_to_change(ids)
+  if keys.missing() then
+    return
   end
-end
-
-local fields = overdue(key['state-expiries'])
-for _, field in ipairs(fields) do
-  write('HDEL', key.state, field)
-  write('ZREM', key['state-expiries'], field)
-end
-
--- A second is more than any rate's slack, so these times no longer limit anything.
-local spent = math.min(call('ZCOUNT', key.rates, '-inf', decimal(now - 1000)), envelope.batch_tasks)
-if spent > 0 then
-  call('ZREMRANGEBYRANK', key.rates, '0', decimal(spent - 1))
-end
-
-local trimmed = trim_history(request.keep, envelope.batch_tasks)
-return reply(trimmed > 0 or math.max(#ids, #fields, spent) == envelope.batch_tasks)
+  for i, id in ipairs(ids) do
+    if expired[i] and expired[i].status.state == 'scheduled' and waiting.expiry_of(expired[i]) then
+      tasks.expire(expired[i])
+    else
+      store.write('ZREM', waiting.expiries, id)
+    end
+  end
+  failures.set_budget(request.max_memory)
+  local more_ids, more_receipts = finished_ids.sweep(), resends.sweep()
+  return math.max(#ids, state.sweep(most), rates.sweep(most)) == most or more_ids or more_receipts
+end)

@@ -43,8 +43,7 @@ impl Drain<'_> {
             if self.executors > 0 {
                 executors = world.aliases("e", self.executors, "noop", "");
             }
-            // The empty name pauses the intake.
-            world.redis().run(("SADD", world.key("paused"), &executors, ""));
+            world.pause_all(&executors);
             let mut command = world.command(&[&["run", "--log-level", "error"], self.arguments].concat());
             let address = format!("127.0.0.1:{}", ondue_tests::process::free_port());
             if self.observed {
@@ -89,7 +88,7 @@ fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
             redis::cmd("HMGET").arg(world.key("counts")).arg(fields).query(&mut connection).unwrap();
         counts.into_iter().flatten().sum::<usize>()
     };
-    world.redis().run(("DEL", world.key("paused")));
+    world.resume_all();
     let mut began = Instant::now();
     while sum(&started) == 0 {
         began = Instant::now();

@@ -122,9 +122,9 @@ fn beside(label: &str, manifest: &str, way: Way, trouble: impl Fn(&World), still
         world.plugin("noop", "noop", "");
         // The timed tasks must stay in the history, and a new plugin must really be compiled.
         let _daemon = world.daemon(&["--keep-done", "2000000", "--cache-dir", "cache", "--log-level", "error"]);
-        world.redis().run(("SADD", world.key("paused"), "noop", "other", "probe"));
+        world.pause_all(&["noop", "other", "probe"].map(String::from));
         trouble(&world);
-        world.redis().run(("DEL", world.key("paused")));
+        world.resume_all();
         let count = run_timed(&world, way, 400, 3);
         assert!(still_on(&world), "the trouble ended too soon for: {label}");
         lateness_of(&world, count)
@@ -139,7 +139,7 @@ pub fn beside_trouble() {
     beside("executor B while A drains a million", "", Way::Add, million, has_backlog);
     let spread = |world: &World| {
         let executors = world.aliases("e", 200, "noop", "");
-        world.redis().run(("SADD", world.key("paused"), executors));
+        world.pause_all(&executors);
         load(world, 1_000_000, |index| NewTask::raw(format!("e{}", index % 200), noop().param));
     };
     beside("executor B while 200 others drain a million", "", Way::Add, spread, has_backlog);

@@ -29,7 +29,7 @@ fn main() {
     assert!(violations.is_empty(), "seed {seed}: {violations:#?}");
 
     // The scripts are in the binary as text, so the token check can be broken without building again.
-    let (check, broken) = (b"t.token ~= claim.token", b"t.token == 'no token!'");
+    let (check, broken) = (b"fields.token ~= claim.token", b"fields.token == 'no token!'");
     let at = binary.windows(check.len()).position(|window| window == check).expect("the token check");
     let binary = [&binary[..at], broken, &binary[at + check.len()..]].concat();
     println!("With the token check broken, the checker must object:");

@@ -1,0 +1,167 @@
+-- The one way in which an attempt begins, and the one way in which it ends. Both take a batch, as finish.lua does.
+--
+-- An ending is {kind}, with `started` if the guest was entered at that time. The kinds:
+--   done                    the task is done
+--   retry, dead             the attempt failed with `error` and `logs`; a retry has a `delay`
+--   lost                    its lease ran out, with `error`; the task keeps its place, and the attempt is not counted
+--   postponed               it is not counted; the task waits for `delay`, or else keeps its place
+--   conflict                it is not counted; the task waits for its turn on the state key `key`
+--   rejected, expired       the task ends without having started: in `state` with `error`, or as expired
+
+local clock = require('clock')
+local counts = require('counts')
+local failures = require('failures')
+local finish = require('finish')
+local keys = require('keys')
+local lanes = require('lanes')
+local lines = require('lines')
+local record = require('record')
+local state = require('state')
+local status = require('status')
+local store = require('store')
+local tasks = require('tasks')
+local waiting = require('waiting')
+
+local now = clock.now
+
+local attempts = {}
+
+-- The tasks must be out of the due set, and hold their line if they have one. Returns their status's bytes.
+function attempts.begin(batch, token, digest)
+  local fields = batch.status
+  fields.state, fields.attempts = 'running', fields.attempts + 1
+  fields.token, fields.claimed, fields.claim_digest = token, now, digest
+  counts.add(batch.executor, 'scheduled', -#batch.ids)
+  counts.add(batch.executor, 'running', #batch.ids)
+  return status.save(batch.ids, fields)
+end
+
+-- Call it before the first write. A task's replacement may belong to another executor.
+function attempts.need_keys_to_end(ids)
+  if store.call('EXISTS', tasks.replacements) == 1 then
+    for _, id in ipairs(ids) do
+      local replacement = tasks.replacement_of(id)
+      if replacement then
+        keys.need(replacement.executor)
+      end
+    end
+  end
+end
+
+-- Without a `due` time, a task goes back to its first one. If it has never started, it then takes its old place in its
+-- group's line, and gives the group back.
+local function wait_again(batch, due, lane)
+  local fields = batch.status
+  local gives_group_back = fields.holds_group and not due and not fields.admitted and fields.lost == 0
+  fields.state, fields.due, fields.lane = 'scheduled', due, lane
+  fields.holds_group = fields.holds_group and not gives_group_back
+  status.save(batch.ids, fields)
+  for i, spec in ipairs(store.values(record.specs, batch.ids)) do
+    local task = record.decode(batch.ids[i], spec, fields)
+    task.executor = batch.executor
+    waiting.enqueue(task)
+    if gives_group_back and task.group then
+      lines.release(batch.executor, task.group)
+    end
+  end
+end
+
+-- A failure belongs to one task, so the batch has one.
+local function note_failure(batch, ending)
+  failures.record(batch.executor, batch.ids[1], batch.status, ending.error, ending.logs)
+end
+
+local conclude = {}
+
+function conclude.done(batch)
+  finish.set_error(batch.status, nil)
+  finish.batch(batch, 'done')
+end
+
+function conclude.retry(batch, ending)
+  note_failure(batch, ending)
+  wait_again(batch, clock.after(ending.delay), lanes.usual(batch.status))
+end
+
+function conclude.dead(batch, ending)
+  note_failure(batch, ending)
+  finish.batch(batch, 'dead', ending.error)
+end
+
+function conclude.lost(batch, ending)
+  note_failure(batch, ending)
+  batch.status.attempts = batch.status.attempts - 1
+  wait_again(batch, batch.status.due, lanes.usual(batch.status) or batch.status.lane)
+end
+
+function conclude.postponed(batch, ending)
+  local fields = batch.status
+  fields.attempts = fields.attempts - 1
+  if ending.delay then
+    wait_again(batch, clock.after(ending.delay), lanes.usual(fields))
+  else
+    wait_again(batch, fields.due, fields.lane)
+  end
+end
+
+function conclude.conflict(batch, ending, competing_since)
+  local fields = batch.status
+  fields.attempts, fields.conflicts = fields.attempts - 1, fields.conflicts + 1
+  wait_again(batch, competing_since, lanes.for_key(ending.key))
+end
+
+function conclude.rejected(batch, ending)
+  batch.status.attempts = batch.status.attempts - 1
+  finish.give_up(batch, ending.state, ending.error)
+end
+
+function conclude.expired(batch)
+  conclude.rejected(batch, { state = 'dead', error = finish.EXPIRED })
+end
+
+local function start_replacement(id)
+  local new = tasks.replacement_of(id)
+  store.write('HDEL', tasks.replacements, id)
+  if new then
+    tasks.schedule(id, new.head, new.payload, new.due, record.load(id))
+  end
+end
+
+-- A cancel that came during the attempt overrules the ending.
+function attempts.end_with(batch, ending)
+  local executor, ids, fields = batch.executor, batch.ids, batch.status
+  local lane, reserved, is_cancelling, is_replaced = fields.lane, fields.reserved, fields.cancelling, fields.replaced
+  local competing_since = state.competing_since(fields)
+  if ending.started and fields.claimed then
+    -- The daemon only estimates Redis's clock.
+    fields.started, fields.digest = math.max(fields.claimed, math.min(ending.started, now)), fields.claim_digest
+  end
+  -- After a lost lease nobody knows whether the task's marker was checked, so it is checked again.
+  fields.admitted = fields.admitted or (ending.started and not ending.is_lost and true)
+  fields.token, fields.claimed, fields.claim_digest, fields.unrepeatable = nil, nil, nil, nil
+  fields.reserved, fields.cancelling, fields.replaced = nil, nil, nil
+  counts.add(executor, 'running', -#ids)
+
+  if is_cancelling then
+    store.call('HDEL', tasks.stops, unpack(ids))
+    fields.attempts = fields.attempts - (ending.started and 0 or 1)
+    finish.batch(batch, 'cancelled', fields.error)
+  else
+    conclude[ending.kind](batch, ending, competing_since)
+  end
+
+  if lane or reserved or is_replaced then
+    for _, id in ipairs(ids) do
+      -- Only now, so that a task which goes back into its lane keeps its place there.
+      if lane then
+        lines.release(executor, lane)
+      end
+      state.release(executor, id, reserved or {})
+      if is_replaced then
+        start_replacement(id)
+      end
+    end
+  end
+end
+
+return attempts

@@ -1,0 +1,124 @@
+-- Executors' state: reading a key, checking that an attempt's reads still hold, and committing its writes.
+--
+-- A task that has lost a conflict reserves each key that it reads on its next attempt. Until that attempt ends, no
+-- later task may write the key. So the earliest of the tasks that compete for a key always commits.
+
+local keys = require('keys')
+local lanes = require('lanes')
+local now = require('clock').now
+local store = require('store')
+
+local STATE, EXPIRIES = keys.fixed('state'), keys.fixed('state-expiries')
+local RESERVATIONS = keys.fixed('reservations')
+
+-- Just inside 2^63, with room for the rounding of a double.
+local LARGEST_INTEGER = 9.2233720368547e18
+
+local state = {}
+
+local function field_of(executor, name)
+  return executor .. '\0' .. name
+end
+
+local function has_expired(field)
+  return (tonumber(store.call('ZSCORE', EXPIRIES, field)) or math.huge) <= now
+end
+
+-- Returns the value or false, and its hash or ''. The sweep may come later than the expiry.
+function state.read(executor, name)
+  local field = field_of(executor, name)
+  local value = not has_expired(field) and store.call('HGET', STATE, field)
+  return value, value and redis.sha1hex(value) or ''
+end
+
+-- Since when a running task has been trying to commit. A task that loses a conflict keeps this as its due time.
+function state.competing_since(fields)
+  return lanes.is_for_a_key(fields.lane) and fields.due or fields.claimed
+end
+
+local function is_reserved_by_earlier(field, id, fields)
+  local holder, since = store.unpack(store.call('HGET', RESERVATIONS, field)), state.competing_since(fields)
+  return holder and holder.id ~= id and (holder.since < since or (holder.since == since and holder.id < id))
+end
+
+-- The caller saves the status, which lists the keys.
+function state.reserve(executor, name, id, fields)
+  local field = field_of(executor, name)
+  if not is_reserved_by_earlier(field, id, fields) then
+    store.write('HSET', RESERVATIONS, field, cmsgpack.pack({ id = id, since = state.competing_since(fields) }))
+    fields.reserved = fields.reserved or {}
+    table.insert(fields.reserved, name)
+  end
+end
+
+function state.release(executor, id, names)
+  for _, name in ipairs(names) do
+    local field = field_of(executor, name)
+    local holder = store.unpack(store.call('HGET', RESERVATIONS, field))
+    if holder and holder.id == id then
+      store.write('HDEL', RESERVATIONS, field)
+    end
+  end
+end
+
+local function can_add(value, by)
+  local is_integer = value == '0' or (#value <= 20 and string.find(value, '^-?[1-9]%d*$'))
+  return is_integer and math.max(math.abs(value), math.abs(value + by)) <= LARGEST_INTEGER
+end
+
+local any_reservations
+
+-- reads: {key, hash}; writes: {key, value, ttl_ms}, or {key, by}, or {key} to delete
+-- Returns nothing if the writes may commit. Otherwise 'conflict' or 'reserved' and the key, or 'refused' and why.
+function state.check(executor, id, fields, reads, writes)
+  local was_read, waits_for = {}, nil
+  for _, read in ipairs(reads) do
+    if select(2, state.read(executor, read.key)) ~= read.hash then
+      return 'conflict', read.key
+    end
+    was_read[read.key] = true
+  end
+  -- No script both reserves and commits, so none can appear during this one.
+  any_reservations = any_reservations or store.call('EXISTS', RESERVATIONS)
+  for _, write in ipairs(writes) do
+    if write.by and not can_add(state.read(executor, write.key) or '0', write.by) then
+      return 'refused', 'cannot increment the state key ' .. cjson.encode(write.key)
+        .. ': its value is not an integer, or would overflow'
+    elseif any_reservations == 1 and is_reserved_by_earlier(field_of(executor, write.key), id, fields) then
+      -- What this attempt read is about to change, so there is no use in waiting.
+      if was_read[write.key] then
+        return 'conflict', write.key
+      end
+      waits_for = write.key
+    end
+  end
+  return waits_for and 'reserved', waits_for
+end
+
+function state.commit(executor, write)
+  local field = field_of(executor, write.key)
+  if write.by and not has_expired(field) then
+    return store.call('HINCRBY', STATE, field, write.by)
+  elseif write.by or write.value then
+    store.write('HSET', STATE, field, write.by or ARGV[write.value])
+  else
+    store.write('HDEL', STATE, field)
+  end
+  if write.ttl_ms then
+    store.write('ZADD', EXPIRIES, store.decimal(now + write.ttl_ms), field)
+  else
+    store.write('ZREM', EXPIRIES, field)
+  end
+end
+
+-- Drops up to `most` expired values, and returns how many.
+function state.sweep(most)
+  local fields = store.up_to(EXPIRIES, now, most)
+  for _, field in ipairs(fields) do
+    store.write('HDEL', STATE, field)
+    store.write('ZREM', EXPIRIES, field)
+  end
+  return #fields
+end
+
+return state

@@ -1,0 +1,98 @@
+//! Finding and changing a member of the producers' set by its `taskId`. The set has no index by id, so this searches it.
+
+use serde::Serialize;
+
+use super::pages::{Entry, PageRequest};
+use super::script::{Due, script};
+use super::{Queue, Result, record};
+use crate::task::member::Member;
+use crate::task::time::{MILLIS_FROM, epoch_to_ms};
+use crate::task::{Key, State, Task, When};
+
+/// Looking at a member costs Redis about a microsecond.
+const MEMBERS_IN_A_STEP: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub(super) enum MemberChange {
+    Cancel,
+    Move(When),
+    Delete,
+}
+
+#[derive(Serialize, Default)]
+struct Request<'a> {
+    member: usize,
+    millis_from: f64,
+    #[serde(flatten)]
+    move_to: Option<Due>,
+    #[serde(flatten)]
+    keep_as: Option<Cancelled<'a>>,
+}
+
+#[derive(Serialize)]
+struct Cancelled<'a> {
+    id: &'a str,
+    head: usize,
+    due: u64,
+}
+
+pub(super) fn incoming_task((score, bytes): &Entry) -> Task {
+    let member = Member { bytes: bytes.to_vec(), score: *score };
+    let task = Task { state: State::Incoming, due_ms: epoch_to_ms(*score), ..Task::default() };
+    let task = match member.decode().map(|message| message.task) {
+        Ok(new) => {
+            Task { id: new.id.unwrap_or_default(), executor: new.executor, param: new.param, group: new.group, ..task }
+        }
+        Err(error) => Task { error: Some(error.0), ..task },
+    };
+    Task { member: Some(member), ..task }
+}
+
+impl Queue {
+    /// The incoming tasks with this id, soonest first.
+    pub(super) async fn find_members(&self, id: &str) -> Result<Vec<Task>> {
+        // A member may spell an id's other characters as escapes, but encoders leave letters and digits as they are.
+        let plain_part = id.split(|c: char| !c.is_ascii_alphanumeric()).max_by_key(|part| part.len());
+        let (mut found, mut after) = (Vec::new(), None);
+        while !id.is_empty() {
+            let request = PageRequest { index: None, after: after.as_ref(), most: MEMBERS_IN_A_STEP };
+            let mut page = self.pages(&[request], false, plain_part).await?.remove(0);
+            found.extend(page.entries.iter().map(incoming_task).filter(|task| task.id == id));
+            if page.has_ended {
+                break;
+            }
+            after = page.entries.pop();
+        }
+        found.sort_by_key(|task| task.due_ms);
+        Ok(found)
+    }
+
+    /// Changes every member with this id, since any that stayed would become the task. Returns the due time of the
+    /// first, or `None` if there was none.
+    pub(super) async fn change_members(&self, id: &str, change: MemberChange) -> Result<Option<u64>> {
+        let mut due_ms = None;
+        for task in self.find_members(id).await? {
+            let Some(member) = &task.member else { continue };
+            let head = record::head(&member.decode()?.task, Key::next(), member.bytes.len(), Some(member.score));
+            let mut call = script!(Drain, "change_member").with_receipt().durable();
+            call.executor(&task.executor);
+            let mut request =
+                Request { member: call.bytes(&member.bytes), millis_from: MILLIS_FROM, ..Request::default() };
+            match change {
+                MemberChange::Cancel => {
+                    request.keep_as = Some(Cancelled { id, head: call.bytes(&head), due: task.due_ms });
+                }
+                MemberChange::Move(when) => request.move_to = Some(when.into()),
+                MemberChange::Delete => {}
+            }
+            let (was_there, moved_to): (bool, u64) = call.send(self, &request).await?;
+            due_ms = due_ms.or(was_there.then_some(if request.move_to.is_some() { moved_to } else { task.due_ms }));
+        }
+        Ok(due_ms)
+    }
+
+    pub(super) async fn has_member(&self, member: &Member) -> Result<bool> {
+        let (score,): (Option<f64>,) = self.query(redis::pipe().zscore(&self.keys.incoming, &member.bytes)).await?;
+        Ok(score.is_some())
+    }
+}

@@ -1,0 +1,116 @@
+//! The steps that the model takes, and how often.
+
+use ondue::BulkChange;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use super::{Asked, EXECUTORS, FAR};
+use crate::prelude::*;
+
+pub const IDS: u8 = 10;
+const KEYS: u8 = 2;
+
+#[derive(Debug, Clone)]
+pub enum Step {
+    Add {
+        id: u8,
+        asked: Asked,
+        replace: bool,
+    },
+    Zadd {
+        id: u8,
+        asked: Asked,
+    },
+    Move {
+        id: u8,
+        due: u64,
+    },
+    Cancel(u8),
+    Retry(u8),
+    Delete(u8),
+    Bulk {
+        change: BulkChange,
+        executor: usize,
+        state: State,
+    },
+    SetPaused {
+        executor: usize,
+        paused: bool,
+    },
+    Intake,
+    Claim {
+        executor: usize,
+        most: usize,
+    },
+    /// Time passes until the rate allows another start.
+    NextRateSlot,
+    Sweep,
+    DropHistory,
+    Mark(Index),
+    Read {
+        attempt: Index,
+        key: u8,
+    },
+    Settle {
+        attempt: Index,
+        outcome: Outcome,
+    },
+    LoseLease(Index),
+}
+
+#[derive(Debug, Clone)]
+pub enum Outcome {
+    Done { increments: Option<u8>, publishes: bool, follow_up: Option<(u8, Option<Asked>)> },
+    Retry { later: bool },
+    Snooze,
+    Fail,
+    HandBack,
+    Expire,
+}
+
+/// A case uses one, two or all of the executors, so that some cases crowd a group or a key.
+pub fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let all: Vec<usize> = (0..EXECUTORS.len()).collect();
+    let executors = prop_oneof![prop::sample::subsequence(all.clone(), 1..=2), Just(all)];
+    executors.prop_flat_map(|executors| prop::collection::vec(step(executors), 20..160))
+}
+
+fn step(executors: Vec<usize>) -> impl Strategy<Value = Step> {
+    let (id, key, executor) = (0..IDS, 0..KEYS, select(executors));
+    let due = prop_oneof![6 => 1000..1006_u64, 1 => Just(FAR)];
+    let (group, expires) = (prop::option::weighted(0.5, 0..2_u8), prop::option::weighted(0.2, any::<bool>()));
+    let asked = (executor.clone(), group, due.clone(), expires, prop::bool::weighted(0.1), 0..1_000_000_usize)
+        .prop_map(|(executor, group, due, expires_soon, is_large, tag)| Asked {
+            executor,
+            group,
+            due,
+            expires_soon,
+            is_large,
+            tag,
+        });
+    let follow_up = prop::option::weighted(0.2, (id.clone(), prop::option::weighted(0.7, asked.clone())));
+    let outcome = prop_oneof![
+        8 => (prop::option::weighted(0.7, key.clone()), any::<bool>(), follow_up)
+            .prop_map(|(increments, publishes, follow_up)| Outcome::Done { increments, publishes, follow_up }),
+        2 => prop::bool::weighted(0.3).prop_map(|later| Outcome::Retry { later }),
+        4 => select(vec![Outcome::Snooze, Outcome::Fail, Outcome::HandBack, Outcome::HandBack, Outcome::Expire]),
+    ];
+    let change = select(&[BulkChange::Retry, BulkChange::Delete]);
+    let state = select(&[State::Scheduled, State::Scheduled, State::Done, State::Dead]);
+    prop_oneof![
+        12 => (id.clone(), asked.clone(), any::<bool>()).prop_map(|(id, asked, replace)| Step::Add { id, asked, replace }),
+        3 => (id.clone(), asked).prop_map(|(id, asked)| Step::Zadd { id, asked }),
+        3 => (id.clone(), due).prop_map(|(id, due)| Step::Move { id, due }),
+        3 => id.clone().prop_map(Step::Cancel),
+        2 => id.clone().prop_map(Step::Retry),
+        2 => id.prop_map(Step::Delete),
+        1 => (change, executor.clone(), state).prop_map(|(change, executor, state)| Step::Bulk { change, executor, state }),
+        1 => (executor.clone(), prop::bool::weighted(0.3)).prop_map(|(executor, paused)| Step::SetPaused { executor, paused }),
+        5 => select(vec![Step::Intake, Step::Intake, Step::NextRateSlot, Step::Sweep, Step::DropHistory]),
+        14 => (executor, 1..6_usize).prop_map(|(executor, most)| Step::Claim { executor, most }),
+        2 => any::<Index>().prop_map(Step::Mark),
+        14 => (any::<Index>(), key).prop_map(|(attempt, key)| Step::Read { attempt, key }),
+        12 => (any::<Index>(), outcome).prop_map(|(attempt, outcome)| Step::Settle { attempt, outcome }),
+        2 => any::<Index>().prop_map(Step::LoseLease),
+    ]
+}
