@@ -6,9 +6,9 @@ macro_rules! modules {
 }
 
 const MODULES: &[(&str, &str)] = modules![
-    "attempts" "by_id" "call" "claims" "clock" "counts" "due" "effects" "failures" "finish" "finished_ids" "history"
-    "holds" "input" "keys" "lanes" "lines" "meta" "rates" "record" "resends" "state" "status" "store" "streams" "tasks"
-    "waiting"
+    "attempts" "by_id" "call" "claiming" "claims" "clock" "counts" "due" "effects" "failures" "finish" "finished_ids"
+    "history" "holds" "input" "intake" "keys" "lanes" "lines" "meta" "rates" "record" "resends" "state" "status"
+    "store" "streams" "tasks" "waiting"
 ];
 
 /// Shares its line with the first module's, so that every line of the script is a line of some file.

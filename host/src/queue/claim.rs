@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use serde_json::json;
 
+use super::intake::{self, DueMember};
 use super::record::{Payload, Spec, Status, damaged};
 use super::script::script;
 use super::{Queue, Result};
@@ -164,6 +165,8 @@ impl Spacing {
 struct Request<'a> {
     lease_ms: u64,
     wants: Vec<WantRequest<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    intake: Option<intake::Request<'a>>,
 }
 
 #[derive(Deserialize, Default)]
@@ -194,7 +197,19 @@ pub type Owner<'a> = (&'a str, &'a str);
 impl Queue {
     /// Claims one batch in all, for the first wants first, and answers for each.
     pub async fn claim(&self, wants: &[Want<'_>], lease: Duration) -> Result<Vec<Claim>> {
+        Ok(self.take_and_claim(&[], wants, lease).await?.0)
+    }
+
+    /// The same, after taking each member that is due and still there with its score: as its task, or as a dead one with
+    /// the reason. Also returns the time up to which members were due, or `None` if they must be read again.
+    pub async fn take_and_claim(
+        &self,
+        members: &[DueMember],
+        wants: &[Want<'_>],
+        lease: Duration,
+    ) -> Result<(Vec<Claim>, Option<u64>)> {
         let mut call = script!(Drain, "claim");
+        let intake = (!members.is_empty()).then(|| intake::Request::new(members, &mut call));
         let requests = wants.iter().map(|&Want { executor, token, most, digest, limits, extra_ms }| {
             call.executor(executor);
             WantRequest {
@@ -209,11 +224,11 @@ impl Queue {
                 group_rate: limits.group_rate.map(|rate| Spacing::new(rate, extra_ms)),
             }
         });
-        let request = Request { lease_ms: millis(lease), wants: requests.collect() };
-        let answers: Vec<Answer> = call.send(self, &request).await?;
+        let request = Request { lease_ms: millis(lease), wants: requests.collect(), intake };
+        let (answers, taken_until_ms): (Vec<Answer>, u64) = call.send(self, &request).await?;
         let mut claims: Vec<Claim> = answers.into_iter().map(Claim::from).collect();
         self.read_blobs(wants, &mut claims).await?;
-        Ok(claims)
+        Ok((claims, (taken_until_ms > 0).then_some(taken_until_ms)))
     }
 
     /// Outside the script, since bytes that pass through Lua cost Redis several times as much. A task cannot change

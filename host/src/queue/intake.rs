@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::script::script;
+use super::script::Call;
 use super::watch::HORIZON_MS;
 use super::{Queue, Result, record};
 use crate::task::member::Member;
@@ -25,20 +25,14 @@ pub struct DueMember {
     score: String,
     pub due_ms: u64,
     head: Vec<u8>,
-    executor: String,
+    /// Empty if it cannot be decoded.
+    pub executor: String,
     group: Option<String>,
     own_id: Option<String>,
     /// The id, unless the message has one that is free.
     made_id: String,
     /// Why it cannot be decoded. It then becomes a dead task.
     error: Option<String>,
-}
-
-#[derive(Debug, Deserialize)]
-pub struct Taken {
-    pub count: usize,
-    /// Redis's time at the call. It took no member that was due later.
-    pub now_ms: u64,
 }
 
 /// A member and its score, as Redis gives them.
@@ -66,18 +60,39 @@ impl DueMember {
     }
 }
 
-/// In columns, and indexes count from 1.
+/// As `lua/modules/intake.lua` takes it. Indexes count from 1.
 #[derive(Serialize, Default)]
-struct Request<'a> {
+pub(super) struct Request<'a> {
     ids: Vec<&'a str>,
-    executors: Vec<&'a str>,
-    groups: Vec<&'a str>,
     scores: Vec<&'a str>,
     times: Vec<u64>,
+    groups: BTreeMap<&'a str, Vec<&'a str>>,
     spare_ids: BTreeMap<usize, &'a str>,
     errors: BTreeMap<usize, &'a str>,
     members: usize,
     heads: usize,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(members: &'a [DueMember], call: &mut Call<'a>) -> Self {
+        let mut request = Self {
+            members: call.all_bytes(members.iter().map(|member| member.bytes.as_slice())),
+            heads: call.all_bytes(members.iter().map(|member| member.head.as_slice())),
+            ..Self::default()
+        };
+        for (index, member) in (1..).zip(members) {
+            call.executor(&member.executor);
+            request.ids.push(member.own_id.as_ref().unwrap_or(&member.made_id));
+            request.scores.push(&member.score);
+            request.times.push(member.due_ms);
+            if let Some(group) = &member.group {
+                request.groups.entry(&member.executor).or_default().push(group);
+            }
+            request.spare_ids.extend(member.own_id.as_ref().map(|_| (index, member.made_id.as_str())));
+            request.errors.extend(member.error.as_deref().map(|error| (index, error)));
+        }
+        request
+    }
 }
 
 #[doc(hidden)]
@@ -104,27 +119,5 @@ impl Queue {
         let upcoming = next_seconds.iter().chain(&next_millis).chain(left_behind.first()).map(due_ms);
         let next_ms = upcoming.chain(known_until).min();
         Ok(DueMembers { members: members.into_iter().map(DueMember::decode).collect(), next_ms })
-    }
-
-    /// Takes each member that is due and still there with its score: as its task, or as a dead one with the reason.
-    /// One call at a time for each client.
-    pub async fn take_members(&self, members: &[DueMember]) -> Result<Taken> {
-        let mut call = script!(Drain, "intake").with_receipt_in(self.receipt_slot, Key::random());
-        let mut request = Request {
-            members: call.all_bytes(members.iter().map(|member| member.bytes.as_slice())),
-            heads: call.all_bytes(members.iter().map(|member| member.head.as_slice())),
-            ..Request::default()
-        };
-        for (index, member) in (1..).zip(members) {
-            call.executor(&member.executor);
-            request.ids.push(member.own_id.as_ref().unwrap_or(&member.made_id));
-            request.executors.push(&member.executor);
-            request.groups.push(member.group.as_deref().unwrap_or_default());
-            request.scores.push(&member.score);
-            request.times.push(member.due_ms);
-            request.spare_ids.extend(member.own_id.as_ref().map(|_| (index, member.made_id.as_str())));
-            request.errors.extend(member.error.as_deref().map(|error| (index, error)));
-        }
-        call.send(self, &request).await
     }
 }

@@ -121,7 +121,7 @@ pub struct Queue {
     options: Arc<Options>,
     /// How long a call is sent again; `None` for ever.
     patience: Option<Duration>,
-    /// Where Redis keeps the receipt of this client's last settlement or intake, which it sends one at a time.
+    /// Where Redis keeps the receipt of this client's last settlement. It sends those one at a time.
     receipt_slot: Key,
     observer: Option<Arc<events::Observer>>,
     single_adds: Arc<add::SingleAdds>,

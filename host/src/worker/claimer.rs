@@ -9,6 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc;
 
 use super::admission::Ticket;
+use super::intake::Delivery;
 use super::job::Job;
 use super::lease::{Lease, Leased};
 use super::runner::Runner;
@@ -67,24 +68,34 @@ impl Claimer {
         Self { worker, host, settings, scheduler, is_rotation_owed: false, settlers, leases_made: 0 }
     }
 
-    pub async fn run(mut self, mut news: mpsc::UnboundedReceiver<News>) -> queue::Result<()> {
+    pub async fn run(
+        mut self,
+        mut news: mpsc::UnboundedReceiver<News>,
+        mut deliveries: mpsc::Receiver<Delivery>,
+    ) -> queue::Result<()> {
         let (worker, runners) = (self.worker.clone(), self.host.runners.clone());
-        let mut unanswered = FuturesUnordered::new();
+        let (mut unanswered, mut delivery) = (FuturesUnordered::new(), None);
         loop {
             let mut room_made = pin!(runners.room_made.notified());
             room_made.as_mut().enable();
             std::iter::from_fn(|| news.try_recv().ok()).for_each(|news| self.hear(news));
             let may_ask = unanswered.len() < self.calls_at_once();
+            if may_ask && let Some(delivery) = delivery.take().or_else(|| deliveries.try_recv().ok()) {
+                let offers = self.make_offers_for(&delivery);
+                unanswered.push(self.ask(offers, Some(delivery)));
+                continue;
+            }
             let next_ms = self.scheduler.advance(worker.clock.now_ms());
             let offers = if may_ask { self.make_offers() } else { Vec::new() };
             if !offers.is_empty() {
-                unanswered.push(ask(&worker, offers, self.settings.lease, worker.health.note_call()));
+                unanswered.push(self.ask(offers, None));
                 continue;
             }
             let lacks_room = self.scheduler.len(List::Fresh) + self.scheduler.len(List::Rotation) > 0;
             tokio::select! {
                 Some(answered) = unanswered.next() => self.receive(answered?),
                 Some(news) = news.recv(), if may_ask => self.hear(news),
+                Some(members) = deliveries.recv(), if may_ask => delivery = Some(members),
                 () = worker.clock.approach(next_ms), if may_ask => {}
                 () = room_made, if may_ask && lacks_room => {}
             }
@@ -97,13 +108,24 @@ impl Claimer {
 
     fn hear(&mut self, news: News) {
         match news {
-            News::Due { executor, at_ms } => {
-                if let Some(plugin) = self.host.plugins.borrow().serving(&executor) {
-                    self.scheduler.expect(&plugin.executor, at_ms);
-                }
-            }
+            News::Due { executor, at_ms } => self.expect(&executor, at_ms),
             News::RoomMade(executor) => self.scheduler.make_room(&executor),
         }
+    }
+
+    fn expect(&mut self, executor: &str, at_ms: u64) {
+        if let Some(plugin) = self.host.plugins.borrow().serving(executor) {
+            self.scheduler.expect(&plugin.executor, at_ms);
+        }
+    }
+
+    /// The members' executors join those that are due.
+    fn make_offers_for(&mut self, delivery: &Delivery) -> Vec<Offer> {
+        for alike in delivery.members.chunk_by(|a, b| a.executor == b.executor) {
+            self.expect(&alike[0].executor, 0);
+        }
+        self.scheduler.advance(self.worker.clock.now_ms());
+        self.make_offers()
     }
 
     /// Each list gets offers for up to a batch. Redis gives one batch in all, but an executor may have less than its offer.
@@ -173,6 +195,33 @@ impl Claimer {
         };
     }
 
+    fn ask(
+        &self,
+        offers: Vec<Offer>,
+        delivery: Option<Delivery>,
+    ) -> impl Future<Output = queue::Result<Answered>> + use<> {
+        let (worker, lease, sent) = (self.worker.clone(), self.settings.lease, self.worker.health.note_call());
+        async move {
+            let wants = offers.iter().map(|Offer { plugin, room, token, extra_ms, .. }| {
+                let Plugin { executor, program, limits, .. } = &**plugin;
+                Want { executor, token, most: room.slots(), digest: &program.digest, limits, extra_ms: *extra_ms }
+            });
+            let wants: Vec<Want> = wants.collect();
+            if let Some(Delivery { members, reply }) = delivery {
+                match worker.queue.take_and_claim(&members, &wants, lease).await {
+                    Ok((claims, taken_until_ms)) => {
+                        _ = reply.send((members, Ok(taken_until_ms)));
+                        return Ok((offers, claims, sent));
+                    }
+                    // A refusal may concern only the members, and must not hold up other tasks.
+                    Err(error) => _ = reply.send((members, Err(error))),
+                }
+            }
+            let claims = persist("claim tasks", || worker.queue.claim(&wants, lease)).await?;
+            Ok((offers, claims, sent))
+        }
+    }
+
     fn receive(&mut self, (offers, claims, sent): Answered) {
         let now_ms = self.worker.clock.now_ms();
         for (offer, claim) in offers.iter().zip(&claims).rev() {
@@ -236,14 +285,4 @@ impl Claimer {
             self.host.runners.spawn_on(&tokio::runtime::Handle::current(), runner.push_later(count, admitted));
         }
     }
-}
-
-async fn ask(worker: &Worker, offers: Vec<Offer>, lease: Duration, sent: Instant) -> queue::Result<Answered> {
-    let wants = offers.iter().map(|Offer { plugin, room, token, extra_ms, .. }| {
-        let Plugin { executor, program, limits, .. } = &**plugin;
-        Want { executor, token, most: room.slots(), digest: &program.digest, limits, extra_ms: *extra_ms }
-    });
-    let wants: Vec<Want> = wants.collect();
-    let claims = persist("claim tasks", || worker.queue.claim(&wants, lease)).await?;
-    Ok((offers, claims, sent))
 }

@@ -1,27 +1,42 @@
-//! The loop that turns due members of the producers' sorted set into scheduled tasks, first due first. It never waits
-//! for room to run them.
+//! The loop that reads due members of the producers' sorted set, first due first, and gives them to the claimer to take
+//! in with its next call. They never wait for room to run.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
 
 use super::Worker;
 use crate::clock::WakeUp;
 use crate::queue::intake::DueMember;
-use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, Scope, persist};
+use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, Error, Scope, persist};
 
 /// A member's size is unknown until it is read, so reads start with this many, and grow fourfold while members are small.
 const FIRST_READ: usize = 8;
 /// Members are read and decoded this long before they are due, so that only taking them is left for that moment.
 const READ_AHEAD_MS: u64 = 1;
 
+/// After Redis has refused to take members. Claims go on meanwhile.
+const AFTER_REFUSAL: Duration = Duration::from_millis(500);
+
+/// Members to take in, and where to send them back with what [`Queue::take_and_claim`](crate::Queue) said of them.
+pub(super) struct Delivery {
+    pub members: Vec<DueMember>,
+    pub reply: oneshot::Sender<(Vec<DueMember>, queue::Result<Option<u64>>)>,
+}
+
 pub(super) struct Intake {
     worker: Arc<Worker>,
     wake_up: Arc<WakeUp>,
+    claimer: mpsc::Sender<Delivery>,
     next_read: usize,
+    /// The refusal that was last logged.
+    refusal: Option<Error>,
 }
 
 impl Intake {
-    pub fn new(worker: &Arc<Worker>, wake_up: Arc<WakeUp>) -> Self {
-        Self { worker: worker.clone(), wake_up, next_read: FIRST_READ }
+    pub fn new(worker: &Arc<Worker>, wake_up: Arc<WakeUp>, claimer: mpsc::Sender<Delivery>) -> Self {
+        Self { worker: worker.clone(), wake_up, claimer, next_read: FIRST_READ, refusal: None }
     }
 
     pub async fn run(mut self) -> queue::Result<()> {
@@ -30,7 +45,7 @@ impl Intake {
             // The watcher wakes it again after the hold.
             if !self.worker.is_held(Scope::Intake) {
                 let members = self.read().await?;
-                self.take(&members).await?;
+                self.take(members).await;
             }
         }
     }
@@ -45,19 +60,30 @@ impl Intake {
         Ok(due.members)
     }
 
-    /// Takes each member when it is due.
-    async fn take(&self, mut members: &[DueMember]) -> queue::Result<()> {
-        let Worker { queue, clock, .. } = &*self.worker;
-        while let Some(first) = members.first() {
-            if first.due_ms > clock.now_ms() + READ_AHEAD_MS {
-                // Redis's clock has been set back since the read.
-                self.wake_up.set(Some(first.due_ms));
-                break;
-            }
+    /// Has each member taken when it is due. Any that are left over are read again.
+    async fn take(&mut self, mut members: Vec<DueMember>) {
+        let clock = &self.worker.clock;
+        // A first member that is not due soon means that Redis's clock has been set back since the read.
+        while let Some(first) = members.first().filter(|first| first.due_ms <= clock.now_ms() + READ_AHEAD_MS) {
             clock.approach(first.due_ms).await;
-            let taken = persist("take due members", || queue.take_members(members)).await?;
-            members = &members[members.partition_point(|member| member.due_ms <= taken.now_ms)..];
+            let (reply, answer) = oneshot::channel();
+            _ = self.claimer.send(Delivery { members, reply }).await;
+            // The claimer is gone only when the daemon is ending.
+            let Ok((returned, taken)) = answer.await else { return };
+            members = returned;
+            match taken {
+                Ok(Some(until_ms)) => members.retain(|member| member.due_ms > until_ms),
+                Ok(None) => break,
+                Err(error) => {
+                    if self.refusal.replace(error.clone()).as_ref() != Some(&error) {
+                        tracing::error!("cannot take due members: {error}; trying again");
+                    }
+                    tokio::time::sleep(AFTER_REFUSAL).await;
+                    break;
+                }
+            }
+            self.refusal = None;
         }
-        Ok(())
+        self.wake_up.set(members.first().map(|first| first.due_ms));
     }
 }

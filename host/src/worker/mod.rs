@@ -123,8 +123,9 @@ impl Worker {
             inbox
         });
         let members_due = Arc::new(WakeUp::default());
-        loops.spawn(claimer::Claimer::new(&worker, host, settings, settlers).run(news));
-        loops.spawn(intake::Intake::new(&worker, members_due.clone()).run());
+        let (deliver, deliveries) = mpsc::channel(1);
+        loops.spawn(claimer::Claimer::new(&worker, host, settings, settlers).run(news, deliveries));
+        loops.spawn(intake::Intake::new(&worker, members_due.clone(), deliver).run());
         loops.spawn(watcher::Watcher::new(&worker, host, tell_claimer, members_due).run());
         loops.spawn(renewer::Renewer::new(&worker, settings.lease).run());
         loops.spawn(recaller::Recaller::new(&worker).run());

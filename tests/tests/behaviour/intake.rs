@@ -12,6 +12,14 @@ fn read_members(world: &World, due_by_ms: u64, most: usize) -> Vec<DueMember> {
     block_on(world.queue.due_members(due_by_ms, most)).unwrap().members
 }
 
+/// Returns how many tasks that made.
+fn take(world: &World, members: &[DueMember]) -> u64 {
+    let stored = || world.redis().call::<u64>(("HLEN", world.key("tasks")));
+    let before = stored();
+    block_on(world.queue.take_and_claim(members, &[], HOUR)).unwrap();
+    stored() - before
+}
+
 #[test]
 fn a_member_stays_in_the_set_until_it_is_due_so_zrem_cancels_and_zadd_moves() {
     let (world, _daemon) = World::with_probe("allow_publish = [\"order\"]");
@@ -36,10 +44,9 @@ fn a_member_whose_score_changed_after_it_was_read_is_not_taken() {
     world.zadd(5, member("a"));
     let members = read_members(&world, now_ms(), 9);
     world.zadd(now_ms() + 60_000, member("a"));
-    let take = || block_on(world.queue.take_members(&members)).unwrap().count;
-    assert_eq!(take(), 0);
+    assert_eq!(take(&world, &members), 0);
     world.zadd(5, member("a"));
-    assert_eq!([take(), take()], [1, 0]);
+    assert_eq!([take(&world, &members), take(&world, &members)], [1, 0]);
 }
 
 #[test]
@@ -47,8 +54,7 @@ fn an_intake_that_comes_too_early_takes_nothing() {
     let (world, due) = (World::default(), now_ms() + 3_600_000);
     world.zadd(due, member("a"));
     let members = read_members(&world, due, 9);
-    let taken = block_on(world.queue.take_members(&members)).unwrap();
-    assert_eq!((members.len(), taken.count, world.stats().counts.incoming), (1, 0, 1));
+    assert_eq!((members.len(), take(&world, &members), world.stats().counts.incoming), (1, 0, 1));
 }
 
 #[test]

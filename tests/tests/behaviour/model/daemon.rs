@@ -34,12 +34,10 @@ fn limits(executor: usize) -> Limits {
 }
 
 impl Model<'_> {
-    pub(super) fn intake(&mut self) {
-        let members = block_on(self.queue.due_members(now_ms(), 99)).unwrap().members;
-        let taken = if members.is_empty() { 0 } else { block_on(self.queue.take_members(&members)).unwrap().count };
+    /// Takes in the due members, in the model alone. Returns how many of them were duplicates.
+    fn model_intake(&mut self) -> usize {
         let mut due: Vec<_> = self.members.extract_if(.., |(_, asked)| asked.due < FAR).collect();
         due.sort_by_key(|(_, asked)| asked.due);
-        assert_eq!(taken, due.len());
         let mut duplicates = 0;
         for (id, asked) in due {
             if self.tasks.contains_key(&id) || self.dropped.contains_key(&id) {
@@ -48,8 +46,12 @@ impl Model<'_> {
                 self.put(id, asked);
             }
         }
+        duplicates
+    }
+
+    fn delete_duplicates(&mut self, duplicates: usize) {
         // A duplicate is cancelled under an id of its own, which the model has no place for.
-        let cancelled = std::mem::take(&mut *self.heard.lock().unwrap());
+        let cancelled = self.heard.lock().unwrap().extract_if(.., |(id, _)| id.len() > 1).collect::<Vec<_>>();
         assert_eq!(cancelled.len(), duplicates);
         for (id, _) in cancelled {
             assert!(matches!(block_on(self.queue.delete(&id)), Ok(Change::Done { was: State::Cancelled, .. })));
@@ -81,7 +83,10 @@ impl Model<'_> {
         due.filter(|(_, task)| may(task)).map(|(id, _)| *id).collect()
     }
 
-    pub(super) fn claim(&mut self, executor: usize, most: usize) {
+    pub(super) fn claim(&mut self, executor: usize, most: usize, with_intake: bool) {
+        let mut members =
+            if with_intake { block_on(self.queue.due_members(now_ms(), 99)).unwrap().members } else { Vec::new() };
+        let duplicates = if with_intake { self.model_intake() } else { 0 };
         let (allowed, limits) = (self.may_start(executor), limits(executor));
         let running =
             self.tasks.values().filter(|task| (task.asked.executor, task.state) == (executor, State::Running));
@@ -98,7 +103,8 @@ impl Model<'_> {
             let (token, most) = (Key::random().to_string(), most - claimed);
             let want =
                 Want { executor: EXECUTORS[executor], token: &token, most, digest: b"d", limits: &limits, extra_ms: 0 };
-            let claim = block_on(self.queue.claim(&[want], HOUR)).unwrap().remove(0);
+            let claim =
+                block_on(self.queue.take_and_claim(&std::mem::take(&mut members), &[want], HOUR)).unwrap().0.remove(0);
             assert_eq!(claim.start_by_ms.is_some(), limits.rate.is_some() && !claim.tasks.is_empty());
             let count = claim.tasks.len();
             for task in claim.tasks {
@@ -129,6 +135,7 @@ impl Model<'_> {
             }
         }
         assert_eq!(claimed, room.min(allowed.len()), "{allowed:?} may start");
+        self.delete_duplicates(duplicates);
         // A claim makes dead those expired tasks that it comes to.
         let expired: Vec<u8> = self.heard.lock().unwrap().iter().map(|(id, _)| id.parse().unwrap()).collect();
         for id in expired {

@@ -37,10 +37,10 @@ pub enum Step {
         executor: usize,
         paused: bool,
     },
-    Intake,
     Claim {
         executor: usize,
         most: usize,
+        with_intake: bool,
     },
     /// Time passes until the rate allows another start.
     NextRateSlot,
@@ -99,15 +99,16 @@ fn step(executors: Vec<usize>) -> impl Strategy<Value = Step> {
     let state = select(&[State::Scheduled, State::Scheduled, State::Done, State::Dead]);
     prop_oneof![
         12 => (id.clone(), asked.clone(), any::<bool>()).prop_map(|(id, asked, replace)| Step::Add { id, asked, replace }),
-        3 => (id.clone(), asked).prop_map(|(id, asked)| Step::Zadd { id, asked }),
+        6 => (id.clone(), asked).prop_map(|(id, asked)| Step::Zadd { id, asked }),
         3 => (id.clone(), due).prop_map(|(id, due)| Step::Move { id, due }),
         3 => id.clone().prop_map(Step::Cancel),
         2 => id.clone().prop_map(Step::Retry),
         2 => id.prop_map(Step::Delete),
         1 => (change, executor.clone(), state).prop_map(|(change, executor, state)| Step::Bulk { change, executor, state }),
         1 => (executor.clone(), prop::bool::weighted(0.3)).prop_map(|(executor, paused)| Step::SetPaused { executor, paused }),
-        5 => select(vec![Step::Intake, Step::Intake, Step::NextRateSlot, Step::Sweep, Step::DropHistory]),
-        14 => (executor, 1..6_usize).prop_map(|(executor, most)| Step::Claim { executor, most }),
+        3 => select(vec![Step::NextRateSlot, Step::Sweep, Step::DropHistory]),
+        14 => (executor, 1..6_usize, prop::bool::weighted(0.3))
+            .prop_map(|(executor, most, with_intake)| Step::Claim { executor, most, with_intake }),
         2 => any::<Index>().prop_map(Step::Mark),
         14 => (any::<Index>(), key).prop_map(|(attempt, key)| Step::Read { attempt, key }),
         12 => (any::<Index>(), outcome).prop_map(|(attempt, outcome)| Step::Settle { attempt, outcome }),

@@ -11,39 +11,76 @@ local HEADS = keys.fixed('heads')
 
 local due = { heads = HEADS }
 
--- By executor: its key, the earliest time that this call added, and whether this call removed a task.
-local key_of, earliest, has_shrunk = {}, {}, {}
+-- By executor: what this call has changed in its due set.
+--   ids, times, first   the entries that it has added and not yet written, from the index `first` on
+--   is_sorted           whether those were added in the order of their times
+--   earliest            the earliest time that it has added
+--   has_shrunk          whether it has removed an entry
+local changes = {}
 
-local function key(executor)
-  key_of[executor] = key_of[executor] or keys.named('due:' .. executor)
-  return key_of[executor]
+local function change_of(executor)
+  local change = changes[executor]
+  if not change then
+    change = { key = keys.named('due:' .. executor), ids = {}, times = {}, first = 1, is_sorted = true }
+    changes[executor] = change
+  end
+  return change
+end
+
+-- Writes the added entries, and returns the key.
+local function written(change)
+  local key, ids, times, time, score = change.key, change.ids, change.times, nil, nil
+  for i = change.first, #ids do
+    if times[i] ~= time then
+      time, score = times[i], store.decimal(times[i])
+    end
+    store.write('ZADD', key, score, ids[i])
+  end
+  change.first, change.is_sorted = #ids + 1, true
+  return key
 end
 
 function due.add(executor, id, time)
-  store.write('ZADD', key_of[executor] or key(executor), store.decimal(time), id)
-  if time < (earliest[executor] or math.huge) then
-    earliest[executor] = time
+  local change = changes[executor] or change_of(executor)
+  local n = #change.ids
+  if n >= change.first and time < change.times[n] then
+    change.is_sorted = false
+  end
+  change.ids[n + 1], change.times[n + 1] = id, time
+  if time < (change.earliest or math.huge) then
+    change.earliest = time
   end
 end
 
 function due.remove(executor, id)
-  store.write('ZREM', key(executor), id)
-  has_shrunk[executor] = true
+  local change = change_of(executor)
+  store.write('ZREM', written(change), id)
+  change.has_shrunk = true
 end
 
--- The first ids whose time has come.
+-- Returns the first ids whose time has come, and a function that removes the first so many of them.
 function due.peek(executor, most)
-  return store.up_to(key(executor), now, most)
-end
-
-function due.remove_first(executor, count)
-  store.call('ZREMRANGEBYRANK', key(executor), '0', store.decimal(count - 1))
+  local change = change_of(executor)
+  local first = change.first
+  local last = math.min(#change.ids, first + most - 1)
+  -- Entries that this call has added, and that come before all the stored ones, need never be written.
+  if last >= first and change.is_sorted and change.times[last] <= now
+    and change.times[last] < (store.first_score(change.key) or math.huge)
+    and (last - first + 1 == most or not store.up_to(change.key, now, 1)[1])
+  then
+    return { unpack(change.ids, first, last) }, function(count)
+      change.first = first + count
+    end
+  end
+  return store.up_to(written(change), now, most), function(count)
+    store.call('ZREMRANGEBYRANK', change.key, '0', store.decimal(count - 1))
+  end
 end
 
 -- Brings the executor's entry in `heads` up to date. Returns its earliest time, if it has a task.
 function due.publish_head(executor)
-  local head = store.first_score(key(executor))
-  earliest[executor], has_shrunk[executor] = nil, nil
+  local head = store.first_score(written(change_of(executor)))
+  changes[executor] = nil
   if not head then
     store.write('ZREM', HEADS, executor)
   elseif head > now or (tonumber(store.call('ZSCORE', HEADS, executor)) or math.huge) > now then
@@ -54,14 +91,16 @@ function due.publish_head(executor)
 end
 
 store.before_flush(function()
-  for executor, time in pairs(earliest) do
-    store.call('ZADD', HEADS, 'LT', store.decimal(time), executor)
-    if envelope.events then
-      table.insert(call.events.due, { executor, time })
+  for executor, change in pairs(changes) do
+    if change.earliest and envelope.events then
+      table.insert(call.events.due, { executor, change.earliest })
     end
-  end
-  for executor in pairs(has_shrunk) do
-    due.publish_head(executor)
+    if change.has_shrunk then
+      due.publish_head(executor)
+    elseif change.earliest then
+      written(change)
+      store.call('ZADD', HEADS, 'LT', store.decimal(change.earliest), executor)
+    end
   end
 end)
 

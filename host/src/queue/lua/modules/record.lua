@@ -50,6 +50,22 @@ function record.is_runnable(task)
   return task.executor ~= ''
 end
 
+-- The specs of the tasks that this call has created.
+local created = {}
+
+-- Returns the ids' specs and statuses as they are stored. It must not be used on a task that this call has both created
+-- and changed, as it answers from memory if they are all new.
+function record.read_all(ids)
+  local specs = {}
+  for i, id in ipairs(ids) do
+    specs[i] = created[id]
+    if not specs[i] then
+      return store.values(TASKS, ids), store.values(status.key, ids)
+    end
+  end
+  return specs, {}
+end
+
 -- The result has a hole for each unknown id.
 function record.load_all(ids)
   local specs, statuses, tasks = store.values(TASKS, ids), store.values(status.key, ids), {}
@@ -86,6 +102,7 @@ function record.create(id, head, payload, due)
   local key, executor, expires, blob_bytes, group = record.read_head(head, 1)
   local spec = struct.pack('>I6', due) .. head .. (blob_bytes > 0 and '' or payload)
   store.write('HSET', TASKS, id, spec)
+  created[id] = spec
   if blob_bytes > 0 then
     store.write('HSET', BLOBS, id, payload)
   end

@@ -1,10 +1,9 @@
--- Turns members of the producers' set into scheduled tasks, each only if it is due and its score is as it was read.
--- request: ids, executors, groups ('' for none), scores and times; and by index as text, spare_ids (for a member whose
---          own id may be taken) and errors (for one that cannot be decoded). The members are in ARGV from `members` on,
---          and their heads from `heads` on.
--- answer:  {how many were taken, the time}
+-- Turning members of the producers' set into scheduled tasks, each only if it is due and its score is as it was read.
+--
+-- The request is in columns: ids, scores and times; groups, by executor; and by index as text, spare_ids (for a member
+-- whose own id may be taken) and errors (for one that cannot be decoded). The members are in ARGV from `members` on,
+-- and their heads from `heads` on.
 
-local call = require('call')
 local finished_ids = require('finished_ids')
 local holds = require('holds')
 local keys = require('keys')
@@ -14,25 +13,14 @@ local record = require('record')
 local store = require('store')
 local tasks = require('tasks')
 
+local intake = {}
+
 local function by_index(entries)
   local indexed = {}
   for index, value in pairs(entries) do
     indexed[tonumber(index)] = value
   end
   return indexed
-end
-
-local function prefetch_groups(executors, groups)
-  local names = {}
-  for i, group in ipairs(groups) do
-    if group ~= '' then
-      local own = names[executors[i]] or {}
-      names[executors[i]], own[#own + 1] = own, group
-    end
-  end
-  for executor, own in pairs(names) do
-    lines.prefetch(executor, own)
-  end
 end
 
 -- An id that ondue has just made cannot be taken.
@@ -48,15 +36,17 @@ local function taken_ids(ids, spare_ids)
   return taken
 end
 
-return call.run(function(request)
+function intake.take(request)
   if holds.is_held(holds.INTAKE) then
-    return { 0, now }
+    return
   end
   local ids, times, scores = request.ids, request.times, request.scores
   local spare_ids, errors = by_index(request.spare_ids), by_index(request.errors)
   local heads, members = request.heads - 1, request.members - 1
   local taken, moved = taken_ids(ids, spare_ids), {}
-  prefetch_groups(request.executors, request.groups)
+  for executor, groups in pairs(request.groups) do
+    lines.prefetch(executor, groups)
+  end
 
   for i, score in ipairs(store.call('ZMSCORE', keys.incoming, unpack(ARGV, members + 1, members + #ids))) do
     if score == scores[i] and times[i] <= now then
@@ -77,5 +67,6 @@ return call.run(function(request)
   if moved[1] then
     store.call('ZREM', keys.incoming, unpack(moved))
   end
-  return { #moved, now }
-end)
+end
+
+return intake
