@@ -11,8 +11,7 @@ const MODULES: &[(&str, &str)] = modules![
     "store" "streams" "tasks" "waiting"
 ];
 
-/// Shares its line with the first module's, so that every line of the script is a line of some file.
-const PRELUDE: &str = "local modules = {} local function require(name) return modules[name] end ";
+const REQUIRE: (&str, &str) = ("require", include_str!("lua/require.lua"));
 
 pub(super) struct Bundle {
     pub script: redis::Script,
@@ -39,16 +38,16 @@ fn add_file(files: &mut Vec<(&'static str, &'static str)>, file: (&'static str, 
 
 impl Bundle {
     pub fn new(name: &'static str, source: &'static str) -> Self {
-        let mut files = Vec::new();
+        let mut files = vec![REQUIRE];
         add_file(&mut files, (name, source));
         let mut keys: Vec<_> = files.iter().flat_map(|(_, source)| arguments(source, "keys.fixed('")).collect();
         keys.sort_unstable();
         keys.dedup();
 
-        // A function for each module keeps its locals to itself.
-        let mut text = PRELUDE.to_owned();
-        for (name, source) in &files[..files.len() - 1] {
-            text += &format!("modules.{name} = (function() {source} end)() ");
+        // A function for each module keeps its locals to itself. It adds no line, so each line is one of some file.
+        let mut text = REQUIRE.1.to_owned();
+        for (name, source) in &files[1..files.len() - 1] {
+            text += &format!("function loaders.{name}() {source} end ");
         }
         Self { script: redis::Script::new(&(text + source)), keys, files }
     }
@@ -84,6 +83,6 @@ mod tests {
     fn a_module_comes_once_and_before_its_users_and_brings_its_keys() {
         let bundle = Bundle::new("main", "local a = require('counts')\nlocal b = require('store')\n");
         let names: Vec<_> = bundle.files.iter().map(|(name, _)| *name).collect();
-        assert_eq!((names, bundle.keys), (vec!["input", "keys", "store", "counts", "main"], vec!["counts"]));
+        assert_eq!((names, bundle.keys), (vec!["require", "input", "keys", "store", "counts", "main"], vec!["counts"]));
     }
 }

@@ -47,10 +47,11 @@ local function settle(claim, batch, ending)
   end
 end
 
--- Sorts an ending's tasks into batches by their status. Those of one claim mostly have the same.
-local function batches_of(claim, ending, statuses, first)
+-- Sorts an ending's tasks into batches by their status. Those of one claim mostly have the same. The status of
+-- a task that is `touched` may have changed since it was read.
+local function batches_of(claim, ending, statuses, first, touched)
   local batches, by_status = {}, {}
-  local ids, groups, results, touched = claim.ids, claim.groups, claim.results, effects.touched
+  local ids, groups, results = claim.ids, claim.groups, claim.results
   for i = first, first + ending.count - 1 do
     local id, stored = ids[i], statuses[i]
     if touched[id] then
@@ -86,13 +87,14 @@ return call.run(function(request)
     effects.check_queue_keys()
   end
 
+  local touched = request.has_effects and effects.touched or {}
   for _, claim in ipairs(request.claims) do
     local statuses, first = store.values(status.key, claim.ids), 1
     if claim.groups[1] then
       lines.prefetch(claim.executor, claim.groups)
     end
     for _, ending in ipairs(claim.endings) do
-      for _, batch in ipairs(batches_of(claim, ending, statuses, first)) do
+      for _, batch in ipairs(batches_of(claim, ending, statuses, first, touched)) do
         settle(claim, batch, ending)
       end
       first = first + ending.count

@@ -38,7 +38,7 @@ end
 
 -- Call it before the first write. A task's replacement may belong to another executor.
 function attempts.need_keys_to_end(ids)
-  if store.call('EXISTS', tasks.replacements) == 1 then
+  if store.call('EXISTS', record.replacements) == 1 then
     for _, id in ipairs(ids) do
       local replacement = tasks.replacement_of(id)
       if replacement then
@@ -121,7 +121,7 @@ end
 
 local function start_replacement(id)
   local new = tasks.replacement_of(id)
-  store.write('HDEL', tasks.replacements, id)
+  store.write('HDEL', record.replacements, id)
   if new then
     tasks.schedule(id, new.head, new.payload, new.due, record.load(id))
   end
@@ -131,7 +131,7 @@ end
 function attempts.end_with(batch, ending)
   local executor, ids, fields = batch.executor, batch.ids, batch.status
   local lane, reserved, is_cancelling, is_replaced = fields.lane, fields.reserved, fields.cancelling, fields.replaced
-  local competing_since = state.competing_since(fields)
+  local competing_since = ending.kind == 'conflict' and state.competing_since(fields)
   if ending.started and fields.claimed then
     -- The daemon only estimates Redis's clock.
     fields.started, fields.digest = math.max(fields.claimed, math.min(ending.started, now)), fields.claim_digest
@@ -156,7 +156,9 @@ function attempts.end_with(batch, ending)
       if lane then
         lines.release(executor, lane)
       end
-      state.release(executor, id, reserved or {})
+      if reserved then
+        state.release(executor, id, reserved)
+      end
       if is_replaced then
         start_replacement(id)
       end

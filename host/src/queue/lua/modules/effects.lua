@@ -25,6 +25,7 @@ local EXECUTOR_KEY_TYPES = { 'zset', 'hash', 'zset' }
 local sound_executors = {}
 
 -- The queue's own keys that a settlement may write to without having read them, by a command that reads their type.
+-- Other modules of the script declare them.
 local QUEUE_KEYS = {
   HLEN = {
     'tasks', 'blobs', 'results', 'failures', 'failure-bytes', 'counts', 'claims', 'stops', 'histories', 'state',
@@ -40,7 +41,7 @@ local QUEUE_KEYS = {
 function effects.check_queue_keys()
   for command, names in pairs(QUEUE_KEYS) do
     for _, name in ipairs(names) do
-      store.call(command, keys.named(name))
+      store.call(command, keys.fixed(name))
     end
   end
 end

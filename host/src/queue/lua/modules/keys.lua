@@ -1,17 +1,18 @@
--- The keys that the caller declared. KEYS[1] is the producers' sorted set, and the rest start with the queue's prefix.
+-- The keys that the caller declared. KEYS has the producers' sorted set, then the script's fixed keys, then those of
+-- this call. All but the first start with the queue's prefix.
 
 local envelope = require('input').envelope
 
 local keys = { incoming = KEYS[1] }
 
 local declared = {}
-for i = 2, #KEYS do
+for i = envelope.fixed_keys + 2, #KEYS do
   declared[string.sub(KEYS[i], #envelope.prefix + 1)] = KEYS[i]
 end
 
--- A key that a script always needs. The caller finds these by reading the source, so the name must be a literal.
+-- A key that a script always has. The caller declares each name that the script's source gives to this as a literal.
 function keys.fixed(name)
-  return declared[name]
+  return envelope.prefix .. name
 end
 
 -- A key that the caller declared for this call, such as a stream or one of an executor's keys.

@@ -7,12 +7,12 @@ local keys = require('keys')
 local status = require('status')
 local store = require('store')
 
-local TASKS, BLOBS = keys.fixed('tasks'), keys.fixed('blobs')
+local TASKS, BLOBS, REPLACEMENTS = keys.fixed('tasks'), keys.fixed('blobs'), keys.fixed('replacements')
 local RESULTS, FAILURES = keys.fixed('results'), keys.fixed('failures')
 
 local DUE_BYTES = 6
 
-local record = { specs = TASKS, blobs = BLOBS, results = RESULTS, failures = FAILURES }
+local record = { specs = TASKS, blobs = BLOBS, results = RESULTS, failures = FAILURES, replacements = REPLACEMENTS }
 
 -- Whether it has a group, an expiry or a payload that is stored apart.
 function record.has_options(spec)

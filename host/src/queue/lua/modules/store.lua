@@ -90,8 +90,8 @@ function store.unpack(bytes)
   end
 end
 
--- A module that keeps changes in memory gives a function that writes them. The functions run in reverse order of
--- loading, so each may still use the modules that it requires.
+-- A module that keeps changes in memory gives a function that writes them. That function must not
+-- leave more such changes in another module.
 local savers = {}
 
 function store.before_flush(save)
@@ -99,8 +99,8 @@ function store.before_flush(save)
 end
 
 function store.flush()
-  for i = #savers, 1, -1 do
-    savers[i]()
+  for _, save in ipairs(savers) do
+    save()
   end
   for key in pairs(unsent) do
     send(key)

@@ -10,9 +10,9 @@ local status = require('status')
 local store = require('store')
 local waiting = require('waiting')
 
-local REPLACEMENTS, STOPS = keys.fixed('replacements'), keys.fixed('stops')
+local REPLACEMENTS, STOPS = record.replacements, keys.fixed('stops')
 
-local tasks = { replacements = REPLACEMENTS, stops = STOPS }
+local tasks = { stops = STOPS }
 
 -- Takes a task that is not running out of its state.
 function tasks.withdraw(task)
