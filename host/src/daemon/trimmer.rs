@@ -7,7 +7,7 @@ use crate::queue::upkeep::Trim;
 use crate::queue::{self, persist};
 use crate::worker::Worker;
 
-/// For what is too old, or over the limits by less than a batch.
+/// For what is too old, or over the limits by less than a step.
 const TRIM_EVERY: Duration = Duration::from_millis(500);
 const CHECK_MEMORY_EVERY: Duration = Duration::from_secs(2);
 

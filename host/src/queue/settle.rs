@@ -28,7 +28,7 @@ pub struct Settlement<'a> {
 #[derive(Debug, Deserialize)]
 pub struct Settled {
     pub rejections: Vec<Rejection>,
-    /// The history is over its limits by a batch or more.
+    /// The history is over its limits by enough for a whole step of trimming.
     pub needs_trimming: bool,
 }
 

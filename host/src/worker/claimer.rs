@@ -108,7 +108,7 @@ impl Claimer {
 
     fn hear(&mut self, news: News) {
         match news {
-            News::Due { executor, at_ms } => self.expect(&executor, at_ms),
+            News::Due(due) => due.iter().for_each(|(executor, at_ms)| self.expect(executor, *at_ms)),
             News::RoomMade(executor) => self.scheduler.make_room(&executor),
         }
     }

@@ -52,7 +52,7 @@ impl Job {
     }
 
     /// Enters the guest at its first poll. `waiting_for_cpu` counts the guests of the calling loop.
-    pub async fn run(self, sandbox: &Sandbox, began: Instant, waiting_for_cpu: &Arc<AtomicUsize>) {
+    pub async fn run(self, sandbox: &Sandbox, began: Instant, waiting_for_cpu: Arc<AtomicUsize>) {
         let Self { lease, index, opened: Opened { mut attempt, reserves_state, .. }, ticket, charge } = self;
         let (worker, plugin, number) = (&lease.worker, &lease.plugin, attempt.number);
         let started_us = worker.clock.us_at(began);
@@ -63,7 +63,7 @@ impl Job {
             stop: lease.tasks[index].stop.clone(),
             charge,
             state: Arc::new(StateOfAttempt { lease: lease.clone(), index, reserves: reserves_state }),
-            waiting_for_cpu: waiting_for_cpu.clone(),
+            waiting_for_cpu,
             now_ms: started_us / 1000,
         };
         // A guest that finds a bug in the host must harm only its own task.

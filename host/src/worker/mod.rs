@@ -98,7 +98,9 @@ impl Worker {
         let (name, tell) = (Arc::<str>::from(queue.name()), tell_claimer.clone());
         let queue = queue.clone().observed(finish_log::interest(), move |Events { finished, due }| {
             finished.iter().for_each(|finished| finish_log::log(&name, finished));
-            due.into_iter().for_each(|due| _ = tell.send(News::Due { executor: due.executor, at_ms: due.at_ms }));
+            if !due.is_empty() {
+                _ = tell.send(News::Due(due.into_iter().map(|due| (due.executor, due.at_ms)).collect()));
+            }
         });
         let guests_queue = queue.on_own_connection(None);
         let worker = Arc::new(Self {

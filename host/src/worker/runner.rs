@@ -87,7 +87,10 @@ impl Runners {
                 queued: AtomicUsize::new(0),
                 threads: self.threads.len(),
             });
-            self.threads.iter().for_each(|thread| self.spawn_on(thread, Loop::new(self, &runner).run()));
+            for thread in &self.threads {
+                let (runners, runner) = (self.clone(), runner.clone());
+                self.spawn_on(thread, async move { Loop::new(&runners, &runner).run().await });
+            }
             runner
         };
         self.by_executor.lock().unwrap().entry(executor.clone()).or_insert_with(start).clone()
@@ -154,10 +157,10 @@ impl Runner {
 }
 
 /// One executor's guests on one thread.
-struct Loop {
-    runners: Arc<Runners>,
-    runner: Arc<Runner>,
-    running: FuturesUnordered<BoxFuture<'static, ()>>,
+struct Loop<'a> {
+    runners: &'a Runners,
+    runner: &'a Runner,
+    running: FuturesUnordered<BoxFuture<'a, ()>>,
     /// The guests that have used up a turn and want another.
     waiting_for_cpu: Arc<AtomicUsize>,
     /// With a backlog of those, no job starts before this.
@@ -167,10 +170,9 @@ struct Loop {
     marked: VecDeque<Job>,
 }
 
-impl Loop {
-    fn new(runners: &Arc<Runners>, runner: &Arc<Runner>) -> Self {
+impl<'a> Loop<'a> {
+    fn new(runners: &'a Runners, runner: &'a Runner) -> Self {
         let (running, waiting_for_cpu, marking, marked) = Default::default();
-        let (runners, runner) = (runners.clone(), runner.clone());
         Self { runners, runner, running, waiting_for_cpu, next_start: Instant::now(), marking, marked }
     }
 
@@ -244,8 +246,7 @@ impl Loop {
 
     fn start(&mut self, job: Job, now: Instant) {
         let (lease, backlog) = (job.lease.clone(), self.waiting_for_cpu.load(Relaxed));
-        let (sandbox, waiting_for_cpu) = (self.runners.sandbox.clone(), self.waiting_for_cpu.clone());
-        let mut attempt = async move { job.run(&sandbox, now, &waiting_for_cpu).await }.boxed();
+        let mut attempt = job.run(&self.runners.sandbox, now, self.waiting_for_cpu.clone()).boxed();
         // Most attempts end within their first poll, and so use the same warm instance slot in turn.
         if attempt.as_mut().now_or_never().is_none() {
             self.running.push(attempt);

@@ -16,8 +16,8 @@ const RECHECK_MS: u64 = 500;
 
 /// What other loops tell the claimer.
 pub(super) enum News {
-    /// The executor has a task that may be claimed from this time on.
-    Due { executor: String, at_ms: u64 },
+    /// Each of these executors has a task that may be claimed from its time on.
+    Due(Vec<(String, u64)>),
     /// One of its attempts has ended, or its limits have changed.
     RoomMade(Arc<str>),
 }

@@ -81,7 +81,7 @@ impl Watcher {
             released.for_each(|executor| _ = self.tell_claimer.send(News::RoomMade(executor.clone())));
         }
 
-        let heads = match snapshot.heads {
+        let mut heads = match snapshot.heads {
             Some(heads) => heads,
             // More executors have due tasks than this daemon has plugins, so asking for its own costs less.
             None => {
@@ -90,8 +90,11 @@ impl Watcher {
                 persist("look for due tasks", || watch.heads_of(&served)).await?
             }
         };
-        for (executor, at_ms) in heads.into_iter().filter(|(executor, _)| !worker.is_held(Scope::Executor(executor))) {
-            _ = self.tell_claimer.send(News::Due { executor, at_ms });
+        let now_ms = worker.clock.now_ms();
+        let holds = worker.holds.borrow();
+        heads.retain(|(executor, _)| holds.on(Scope::Executor(executor), now_ms).is_none());
+        if !heads.is_empty() {
+            _ = self.tell_claimer.send(News::Due(heads));
         }
         self.members_due.set(snapshot.incoming_ms);
         worker.crons.set(snapshot.cron_ms);

@@ -46,8 +46,8 @@ return call.run(function(request)
     end
     claim.token, lapsed[i], looked_at = token, claim, looked_at + #claim.ids
     keys.need(claim.executor)
-    attempts.need_keys_to_end(claim.ids)
   end
+  attempts.need_keys_to_end(lapsed)
   if keys.missing() then
     return
   end

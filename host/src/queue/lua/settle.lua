@@ -78,14 +78,18 @@ local function batches_of(claim, ending, statuses, first, touched)
 end
 
 return call.run(function(request)
-  for _, claim in ipairs(request.claims) do
-    attempts.need_keys_to_end(claim.ids)
-  end
+  attempts.need_keys_to_end(request.claims)
   if keys.missing() then
     return
   elseif request.has_effects then
     effects.check_queue_keys()
   end
+
+  local executors = {}
+  for i, claim in ipairs(request.claims) do
+    executors[i] = claim.executor
+  end
+  history.prefetch(executors)
 
   local touched = request.has_effects and effects.touched or {}
   for _, claim in ipairs(request.claims) do
@@ -103,7 +107,7 @@ return call.run(function(request)
       claims.close(claim.token)
     end
   end
-  -- Less than a batch can wait for the next sweep.
+  -- Less than one step of trim.lua can wait until the daemon next trims anyway.
   local tasks, bytes = history.excess()
-  return { rejections, tasks >= envelope.batch_tasks or bytes >= envelope.batch_bytes }
+  return { rejections, tasks >= 2 * envelope.batch_tasks or bytes >= envelope.batch_bytes }
 end)

@@ -56,7 +56,7 @@ local function drop(executor, most_tasks, most_bytes)
   end
 
   local summary = history.summary(executor)
-  summary.oldest = store.first_score(key)
+  history.set_oldest(executor, store.first_score(key))
   -- An empty history is set to zero, in case a damaged status has hidden a size.
   history.resize(executor, summary.oldest and -count or -summary.tasks, summary.oldest and -freed or -summary.bytes)
   history.save()

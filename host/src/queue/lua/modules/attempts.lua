@@ -36,11 +36,11 @@ function attempts.begin(batch, token, digest)
   return status.save(batch.ids, fields)
 end
 
--- Call it before the first write. A task's replacement may belong to another executor.
-function attempts.need_keys_to_end(ids)
-  if store.call('EXISTS', record.replacements) == 1 then
-    for _, id in ipairs(ids) do
-      local replacement = tasks.replacement_of(id)
+-- Call it before the first write, with claims that each have `ids`. A replacement may be another executor's.
+function attempts.need_keys_to_end(claims)
+  for _, claim in ipairs(store.call('EXISTS', record.replacements) == 1 and claims or {}) do
+    for i, stored in ipairs(store.values(record.replacements, claim.ids)) do
+      local replacement = stored and tasks.replacement_of(claim.ids[i])
       if replacement then
         keys.need(replacement.executor)
       end

@@ -15,7 +15,9 @@ local USUAL_KEEP_MS = 7 * 86400000
 local history = { ages = AGES, by_tasks = BY_TASKS, by_bytes = BY_BYTES }
 
 -- By executor: {tasks, bytes, oldest, keep_ms}, where `oldest` is no later than its oldest task's end.
-local summaries, changed = {}, {}
+local summaries = {}
+-- The executors whose summary has changed, and those whose time in `history-ages` has too.
+local changed, aged = {}, {}
 
 function history.prefetch(executors)
   for i, stored in ipairs(store.values(SUMMARIES, executors)) do
@@ -69,16 +71,21 @@ function history.set_keep_ms(executor, keep_ms)
   if summary.keep_ms ~= keep_ms then
     local sign = (summary.keep_ms and 1 or 0) - (keep_ms and 1 or 0)
     add_to_totals(sign * summary.tasks, sign * summary.bytes)
-    summary.keep_ms, changed[executor] = keep_ms, true
+    summary.keep_ms, changed[executor], aged[executor] = keep_ms, true, true
   end
+end
+
+function history.set_oldest(executor, finished)
+  history.summary(executor).oldest, changed[executor], aged[executor] = finished, true, true
 end
 
 -- `size` is that of each task.
 function history.add(executor, ids, finished, size)
   store.score_all(history.key(executor), ids, finished)
   history.resize(executor, #ids, #ids * size)
-  local summary = history.summary(executor)
-  summary.oldest = math.min(summary.oldest or finished, finished)
+  if finished < (history.summary(executor).oldest or math.huge) then
+    history.set_oldest(executor, finished)
+  end
 end
 
 function history.remove(task)
@@ -104,7 +111,9 @@ function history.save()
     summary.oldest, changed[executor] = has_tasks and summary.oldest or nil, nil
     rank(BY_TASKS, executor, is_shared and summary.tasks)
     rank(BY_BYTES, executor, is_shared and summary.bytes)
-    rank(AGES, executor, has_tasks and summary.oldest + history.keep_ms(executor))
+    if aged[executor] or not has_tasks then
+      rank(AGES, executor, has_tasks and summary.oldest + history.keep_ms(executor))
+    end
     if has_tasks or summary.keep_ms then
       store.write('HSET', SUMMARIES, executor, cmsgpack.pack(summary))
     else
