@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State as Shared;
 use axum::http::{HeaderMap, StatusCode};
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
@@ -67,7 +68,7 @@ pub async fn add_many(
         task.map_err(|error| Invalid(format!("the task at index {index}: {error}; none was added")))
     };
     let tasks = requests.iter().enumerate().map(task).collect::<Result<Vec<_>, _>>()?;
-    to_the_end(async move {
+    to_the_end(&api, async move {
         let _room = room;
         Ok(Json(queue.add_all(&tasks).await?))
     })
@@ -75,8 +76,14 @@ pub async fn add_many(
 }
 
 /// A handler is dropped when its client goes away. A change that takes many steps must not stop halfway for that.
-async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Answer<T>> + Send + 'static) -> Answer<T> {
-    tokio::spawn(change).await.map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+async fn to_the_end<T: Send + 'static>(
+    api: &super::Api,
+    change: impl Future<Output = Answer<T>> + Send + 'static,
+) -> Answer<T> {
+    let under_way = api.daemon.bulk_changes.clone().read_owned().await;
+    tokio::spawn(change.inspect(move |_| drop(under_way)))
+        .await
+        .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -248,7 +255,7 @@ pub struct BulkRequest {
     dry_run: bool,
 }
 
-async fn change_many(queue: Queue, change: BulkChange, body: Body) -> Answer<Json<Progress>> {
+async fn change_many(api: &super::Api, queue: Queue, change: BulkChange, body: Body) -> Answer<Json<Progress>> {
     let BulkRequest { filter, dry_run } = extract::object(&extract::text(body, 16 << 10).await?)?;
     if filter == TaskFilter::default() || filter.pattern.as_deref() == Some("") {
         return Err(Invalid("an empty filter would take every task: set a field, such as state".into()).into());
@@ -260,7 +267,7 @@ async fn change_many(queue: Queue, change: BulkChange, body: Body) -> Answer<Jso
     // The log has the outcome too, as the client may not wait for it.
     let (name, verb) = (queue.name().to_owned(), if change == BulkChange::Retry { "retry" } else { "delete" });
     tracing::info!(queue = name, "a bulk {verb} began");
-    to_the_end(async move {
+    to_the_end(api, async move {
         let mut changed = 0;
         match queue.change_matching(change, &filter, false, |progress| changed = progress.changed).await {
             Ok(progress) => {
@@ -278,12 +285,12 @@ async fn change_many(queue: Queue, change: BulkChange, body: Body) -> Answer<Jso
 
 /// Retry the tasks that match; only dead ones, unless the filter names a state or a digest
 #[utoipa::path(post, path = "/v1/bulk/retry", params(QueueName), request_body = BulkRequest, responses((status = 200, description = "How many", body = Progress), Problem))]
-pub async fn retry_many(Chosen(queue): Chosen, body: Body) -> Answer<Json<Progress>> {
-    change_many(queue, BulkChange::Retry, body).await
+pub async fn retry_many(Shared(api): super::Shared, Chosen(queue): Chosen, body: Body) -> Answer<Json<Progress>> {
+    change_many(&api, queue, BulkChange::Retry, body).await
 }
 
 /// Remove the tasks that match and are not running
 #[utoipa::path(post, path = "/v1/bulk/delete", params(QueueName), request_body = BulkRequest, responses((status = 200, description = "How many", body = Progress), Problem))]
-pub async fn delete_many(Chosen(queue): Chosen, body: Body) -> Answer<Json<Progress>> {
-    change_many(queue, BulkChange::Delete, body).await
+pub async fn delete_many(Shared(api): super::Shared, Chosen(queue): Chosen, body: Body) -> Answer<Json<Progress>> {
+    change_many(&api, queue, BulkChange::Delete, body).await
 }

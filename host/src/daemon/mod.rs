@@ -10,8 +10,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use tokio::sync::watch;
+use tokio::sync::RwLock;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -30,7 +31,7 @@ use crate::worker::{self, Worker, admission};
 const FAREWELL: Duration = Duration::from_secs(3);
 /// A worker that has had no answer for this long is not ready. It is the longest that one try of a call takes.
 const STALL: Duration = Duration::from_secs(5);
-/// How often a daemon that stands by asks whether the older ones have stopped. No task runs for this long.
+/// How often a daemon that stands by asks whether the older ones have stopped.
 const STANDBY_POLL: Duration = Duration::from_millis(100);
 
 pub struct Config {
@@ -52,6 +53,8 @@ pub struct Daemon {
     queues: Vec<Served>,
     /// Cancelled when running attempts get no more time.
     interrupting: CancellationToken,
+    /// A bulk change holds this for reading, so that the daemon can wait for them all before it exits.
+    pub bulk_changes: Arc<RwLock<()>>,
 }
 
 struct Served {
@@ -79,7 +82,14 @@ impl Daemon {
             worker: OnceLock::new(),
         });
         let (queues, identity) = (served.collect(), heartbeat::identity());
-        Ok(Arc::new(Self { config, identity, host, queues, interrupting: CancellationToken::new() }))
+        Ok(Arc::new(Self {
+            config,
+            identity,
+            host,
+            queues,
+            interrupting: CancellationToken::new(),
+            bulk_changes: Arc::default(),
+        }))
     }
 
     /// Serves until `signal` ends. If it ends a second time, running attempts get no more time.
@@ -92,8 +102,18 @@ impl Daemon {
             self.interrupting.cancel();
             tokio::time::sleep(FAREWELL).await;
         };
+        let serve = async {
+            try_join_all(self.queues.iter().map(|served| self.serve(served))).await?;
+            let no_bulk_changes = self.bulk_changes.write().map(drop);
+            if self.interrupting.run_until_cancelled(no_bulk_changes).await.is_none()
+                && self.bulk_changes.try_write().is_err()
+            {
+                tracing::warn!("a bulk change has not finished, and stops here: send it again for the rest");
+            }
+            anyhow::Ok(())
+        };
         tokio::select! {
-            served = try_join_all(self.queues.iter().map(|served| self.serve(served))) => drop(served?),
+            served = serve => served?,
             () = self.host.runners.panicked.cancelled() => bail!("a loop that runs guests crashed"),
             () = stop => tracing::warn!("Redis did not answer, so any task still held comes back when its lease runs out"),
         }
@@ -149,7 +169,7 @@ impl Daemon {
     }
 
     pub fn plugins(&self) -> Arc<Plugins> {
-        watch::Receiver::borrow(&self.host.plugins).clone()
+        self.host.plugins.borrow().clone()
     }
 
     /// Why the daemon is not claiming as it should, if it is not. One that stands by for older daemons is ready, since

@@ -48,7 +48,7 @@ pub(super) struct Prepared<'a> {
     pub task: &'a NewTask,
     pub id: String,
     /// With the `param`, unless that is large enough to be the blob.
-    pub head: Vec<u8>,
+    pub header: Vec<u8>,
     pub blob: &'a [u8],
 }
 
@@ -57,9 +57,9 @@ impl<'a> Prepared<'a> {
         let (key, param) = (Key::next(), task.param.get().as_bytes());
         let id = task.id.clone().unwrap_or_else(|| key.to_string());
         let (inline, blob) = param.split_at(if record::is_blob(param.len()) { 0 } else { param.len() });
-        let mut head = record::head(task, key, param.len(), None);
-        head.extend(inline);
-        Self { task, id, head, blob }
+        let mut header = record::header(task, key, param.len(), None);
+        header.extend(inline);
+        Self { task, id, header, blob }
     }
 }
 
@@ -71,7 +71,7 @@ struct Request<'a> {
     delayed: Vec<usize>,
     chosen: Vec<usize>,
     replace: Vec<usize>,
-    heads: usize,
+    headers: usize,
     blobs: BTreeMap<usize, usize>,
 }
 
@@ -161,7 +161,7 @@ impl Queue {
             delayed: indexes(|new| matches!(new.task.when, When::In(_))).map(|(index, _)| index).collect(),
             chosen: indexes(|new| new.task.id.is_some()).map(|(index, _)| index).collect(),
             replace: indexes(|new| new.task.replace).map(|(index, _)| index).collect(),
-            heads: call.all_bytes(batch.iter().map(|new| new.head.as_slice())),
+            headers: call.all_bytes(batch.iter().map(|new| new.header.as_slice())),
             blobs: indexes(|new| !new.blob.is_empty()).map(|(index, new)| (index, call.bytes(new.blob))).collect(),
         };
         let (due_times, others): (Vec<u64>, Vec<(usize, String)>) = call.send(self, &request).await?;

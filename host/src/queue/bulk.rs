@@ -51,8 +51,12 @@ impl BulkChange {
         Ok(filter)
     }
 
-    fn applies_to(self, task: &Task) -> bool {
+    /// For a call that began at this time.
+    fn applies_to(self, task: &Task, began_ms: u64) -> bool {
+        let is_new = task.finished_ms.max(task.started_ms) > Some(began_ms);
         match self {
+            Self::Delete if task.state == State::Scheduled => true,
+            _ if is_new => false,
             Self::Retry => {
                 task.is_runnable()
                     && (task.state.is_finished() || (task.state == State::Scheduled && task.attempts > 0))
@@ -65,7 +69,7 @@ impl BulkChange {
 impl Queue {
     /// Retries or deletes the tasks that match, in bounded steps, calling `report` after each.
     ///
-    /// Tasks that start or finish after the call began are left alone, and so are incoming ones. Unless the filter names
+    /// Incoming tasks and those that finish after the call began are left alone. Unless the filter names
     /// a state or a digest, a retry takes only dead tasks.
     pub async fn change_matching(
         &self,
@@ -85,8 +89,7 @@ impl Queue {
             page.tasks.retain(|task| met.insert(hashers.each_ref().map(|hasher| hasher.hash_one(&task.id))));
             progress.scanned += page.scanned;
             progress.matched += page.tasks.len() as u64;
-            page.tasks
-                .retain(|task| task.finished_ms.max(task.started_ms) <= Some(began_ms) && change.applies_to(task));
+            page.tasks.retain(|task| change.applies_to(task, began_ms));
             progress.changed +=
                 if dry_run { page.tasks.len() } else { self.change_all(change, &page.tasks).await? } as u64;
             report(progress);

@@ -31,7 +31,7 @@ struct FollowUpRequest<'a> {
 #[derive(Serialize)]
 struct NewTaskRequest<'a> {
     executor: &'a str,
-    head: usize,
+    header: usize,
     payload: usize,
     #[serde(flatten)]
     due: Due,
@@ -77,9 +77,9 @@ impl Commit {
         let mut prepared = prepared.iter();
         let follow_ups = effects.follow_ups.iter().map(|follow_up| match follow_up {
             FollowUp::Schedule(task) => {
-                let Prepared { id, head, blob, .. } = prepared.next().expect("one was prepared for each");
-                let (head, payload) = (call.bytes(head), call.bytes(blob));
-                let new = NewTaskRequest { executor: &task.executor, head, payload, due: task.when.into() };
+                let Prepared { id, header, blob, .. } = prepared.next().expect("one was prepared for each");
+                let (header, payload) = (call.bytes(header), call.bytes(blob));
+                let new = NewTaskRequest { executor: &task.executor, header, payload, due: task.when.into() };
                 FollowUpRequest { id, chosen: task.id.is_some(), new: Some(new) }
             }
             FollowUp::Cancel(id) => FollowUpRequest { id, chosen: true, new: None },

@@ -80,15 +80,17 @@ impl Queue {
         let (timetable, task) = (cron.timetable()?, cron.task());
         let param = task.param.get().as_bytes();
         let times = timetable.due(cron.missed, from_ms, now_ms, (BATCH_BYTES / param.len()).clamp(1, BATCH_TASKS));
-        let heads: Vec<Vec<u8>> = times.iter().map(|_| record::head(&task, Key::next(), param.len(), None)).collect();
+        let headers: Vec<Vec<u8>> =
+            times.iter().map(|_| record::header(&task, Key::next(), param.len(), None)).collect();
 
         let mut call = script!(Drain, "fire_cron");
         call.executor(&cron.executor);
-        let occurrence = |(at, head): (&u64, _)| {
+        let occurrence = |(at, header): (&u64, _)| {
             let instant = crate::task::time::zoned(*at, &jiff::tz::TimeZone::UTC).timestamp();
-            json!({ "id": format!("cron:{name}:{instant}"), "head": head, "at": at })
+            json!({ "id": format!("cron:{name}:{instant}"), "header": header, "at": at })
         };
-        let occurrences: Vec<_> = times.iter().zip(heads.iter().map(|head| call.bytes(head))).map(occurrence).collect();
+        let occurrences: Vec<_> =
+            times.iter().zip(headers.iter().map(|header| call.bytes(header))).map(occurrence).collect();
         let mut request = json!({
             "name": name,
             "definition": call.bytes(definition.as_bytes()),

@@ -32,6 +32,7 @@ pub struct Retention {
 }
 
 impl Retention {
+    /// Small tasks take about 500 bytes each in the history, so these two limits are met at about the same time.
     pub const DEFAULT_TASKS: u64 = 100_000;
     const DEFAULT_BYTES: u64 = 64 << 20;
 

@@ -24,7 +24,7 @@ pub struct DueMember {
     /// As Redis printed it, to compare with how it prints it later.
     score: String,
     pub due_ms: u64,
-    head: Vec<u8>,
+    header: Vec<u8>,
     /// Empty if it cannot be decoded.
     pub executor: String,
     group: Option<String>,
@@ -50,9 +50,9 @@ impl DueMember {
             Ok(message) => (message.task, None),
             Err(error) => (NewTask::raw("", Box::default()), Some(error.0)),
         };
-        let head = record::head(&task, key, member.bytes.len(), Some(member.score));
+        let header = record::header(&task, key, member.bytes.len(), Some(member.score));
         let NewTask { executor, group, id: own_id, .. } = task;
-        Self { bytes: member.bytes, score, due_ms, head, executor, group, own_id, made_id: key.to_string(), error }
+        Self { bytes: member.bytes, score, due_ms, header, executor, group, own_id, made_id: key.to_string(), error }
     }
 
     pub fn size(&self) -> usize {
@@ -70,14 +70,14 @@ pub(super) struct Request<'a> {
     spare_ids: BTreeMap<usize, &'a str>,
     errors: BTreeMap<usize, &'a str>,
     members: usize,
-    heads: usize,
+    headers: usize,
 }
 
 impl<'a> Request<'a> {
     pub fn new(members: &'a [DueMember], call: &mut Call<'a>) -> Self {
         let mut request = Self {
             members: call.all_bytes(members.iter().map(|member| member.bytes.as_slice())),
-            heads: call.all_bytes(members.iter().map(|member| member.head.as_slice())),
+            headers: call.all_bytes(members.iter().map(|member| member.header.as_slice())),
             ..Self::default()
         };
         for (index, member) in (1..).zip(members) {

@@ -9,8 +9,8 @@ use crate::task::member::{Marker, Member};
 use crate::task::{Key, Task};
 
 const TAG: &str = "{rocketmq_trigger}";
-/// Receipts are filed by the hour, and this hour's and the last one's are read. For that long, a twin or a hash
-/// collision can be told from a cancel.
+/// Which task took each marker is filed by the hour, and this hour's and the last one's are read. For that long, a task
+/// whose marker another task took can be told from one that was cancelled.
 const HOUR_MS: u64 = 3_600_000;
 
 static CHECK: LazyLock<redis::Script> = LazyLock::new(|| redis::Script::new(include_str!("lua/check_markers.lua")));
@@ -68,10 +68,10 @@ impl Markers {
 
     /// Safe to ask again: a task that has taken its marker may run until it is released.
     pub async fn check(&self, tasks: &[(Key, &Marker)], now_ms: u64) -> Result<Vec<Verdict>> {
-        let receipts = |hours_ago| format!("{TAG}:ondue:receipts:{}", (now_ms / HOUR_MS).saturating_sub(hours_ago));
+        let takers = |hours_ago| format!("{TAG}:ondue:receipts:{}", (now_ms / HOUR_MS).saturating_sub(hours_ago));
         let mut call = CHECK.key(&self.passes);
-        call.key(receipts(0))
-            .key(receipts(1))
+        call.key(takers(0))
+            .key(takers(1))
             .arg(if self.mode == Mode::Keep { "keep" } else { "consume" })
             .arg(2 * HOUR_MS);
         for (key, marker) in tasks {
@@ -81,7 +81,7 @@ impl Markers {
         let send = |mut open: super::link::Open| async move { call.invoke_async(&mut open.connection).await };
         let refusals: HashMap<usize, String> = self.server.link.run(self.server.patience, send).await?;
         let verdicts = tasks.iter().zip(1..).map(|((key, marker), index)| {
-            match refusals.get(&index).map(|receipt| receipt.split_at_checked(Key::TEXT_BYTES)) {
+            match refusals.get(&index).map(|taker| taker.split_at_checked(Key::TEXT_BYTES)) {
                 None => Verdict::Run,
                 // A failover has undone its first attempt, but not the release of its pass.
                 Some(Some((winner, _))) if winner == key.to_string() => Verdict::Run,

@@ -32,7 +32,7 @@ struct Request<'a> {
 #[derive(Serialize)]
 struct Cancelled<'a> {
     id: &'a str,
-    head: usize,
+    header: usize,
     due: u64,
 }
 
@@ -73,14 +73,14 @@ impl Queue {
         let mut due_ms = None;
         for task in self.find_members(id).await? {
             let Some(member) = &task.member else { continue };
-            let head = record::head(&member.decode()?.task, Key::next(), member.bytes.len(), Some(member.score));
+            let header = record::header(&member.decode()?.task, Key::next(), member.bytes.len(), Some(member.score));
             let mut call = script!(Drain, "change_member").with_receipt().durable();
             call.executor(&task.executor);
             let mut request =
                 Request { member: call.bytes(&member.bytes), millis_from: MILLIS_FROM, ..Request::default() };
             match change {
                 MemberChange::Cancel => {
-                    request.keep_as = Some(Cancelled { id, head: call.bytes(&head), due: task.due_ms });
+                    request.keep_as = Some(Cancelled { id, header: call.bytes(&header), due: task.due_ms });
                 }
                 MemberChange::Move(when) => request.move_to = Some(when.into()),
                 MemberChange::Delete => {}

@@ -24,36 +24,36 @@ pub(super) fn is_blob(payload_bytes: usize) -> bool {
 
 /// A spec up to its payload, without the due time, which a script puts in front.
 /// With a `score`, the payload is the member that had it; without, the `param`.
-pub(super) fn head(task: &NewTask, key: Key, payload_bytes: usize, score: Option<f64>) -> Vec<u8> {
+pub(super) fn header(task: &NewTask, key: Key, payload_bytes: usize, score: Option<f64>) -> Vec<u8> {
     let blob_bytes = if is_blob(payload_bytes) { payload_bytes } else { 0 };
     let has_options = task.group.is_some() || task.expires.is_some() || blob_bytes > 0;
     let flag = |set: bool, flag: u8| if set { flag } else { 0 };
 
-    let mut head = Vec::with_capacity(128 + if score.is_some() { 0 } else { payload_bytes - blob_bytes });
-    head.put_u8(
+    let mut header = Vec::with_capacity(128 + if score.is_some() { 0 } else { payload_bytes - blob_bytes });
+    header.put_u8(
         flag(has_options, HAS_OPTIONS)
             | flag(score.is_some(), IS_MEMBER)
             | flag(task.traceparent.is_some(), HAS_TRACEPARENT),
     );
-    head.put_slice(&key.0);
-    put_text(&mut head, 1, &task.executor);
+    header.put_slice(&key.0);
+    put_text(&mut header, 1, &task.executor);
     if has_options {
-        head.put_uint(task.expires.map_or(0, millis), 6);
-        head.put_uint(blob_bytes as u64, 4);
-        put_text(&mut head, 2, task.group.as_deref().unwrap_or_default());
+        header.put_uint(task.expires.map_or(0, millis), 6);
+        header.put_uint(blob_bytes as u64, 4);
+        put_text(&mut header, 2, task.group.as_deref().unwrap_or_default());
     }
     if let Some(score) = score {
-        head.put_f64(score);
+        header.put_f64(score);
     }
     if let Some(traceparent) = &task.traceparent {
-        put_text(&mut head, 1, traceparent);
+        put_text(&mut header, 1, traceparent);
     }
-    head
+    header
 }
 
-fn put_text(head: &mut Vec<u8>, length_bytes: usize, text: &str) {
-    head.put_uint(text.len() as u64, length_bytes);
-    head.put_slice(text.as_bytes());
+fn put_text(header: &mut Vec<u8>, length_bytes: usize, text: &str) {
+    header.put_uint(text.len() as u64, length_bytes);
+    header.put_slice(text.as_bytes());
 }
 
 fn get_text<'a>(bytes: &mut &'a [u8], length_bytes: usize) -> Option<&'a str> {

@@ -22,6 +22,8 @@ pub struct Settlement<'a> {
     pub token: &'a str,
     /// None of the claim's other tasks is still running.
     pub is_last: bool,
+    /// The daemon is stopping, so a write that would wait for a reserved key commits now, and the key's holder loses again.
+    pub cannot_wait: bool,
     pub endings: Vec<(&'a Label, &'a Ending)>,
 }
 
@@ -66,6 +68,7 @@ struct ClaimRequest<'a> {
     executor: &'a str,
     token: &'a str,
     is_last: bool,
+    cannot_wait: bool,
     ids: Vec<&'a str>,
     groups: Vec<&'a str>,
     results: Vec<usize>,
@@ -154,7 +157,7 @@ impl<'a> Settlement<'a> {
         prepared: &mut impl Iterator<Item = &'a [Prepared<'a>]>,
         call: &mut Call<'a>,
     ) -> ClaimRequest<'a> {
-        let &Self { executor, token, is_last, ref endings } = self;
+        let &Self { executor, token, is_last, cannot_wait, ref endings } = self;
         call.executor(executor);
         let shapes: Vec<Shape> =
             endings.iter().enumerate().map(|(index, (label, ending))| Shape::of(index, label, ending)).collect();
@@ -177,7 +180,7 @@ impl<'a> Settlement<'a> {
             EndingRequest { count: alike.len(), shape: shapes[alike[0]], effects }
         });
         let ids = sorted().map(|(label, _)| &*label.id).collect();
-        ClaimRequest { executor, token, is_last, ids, groups, results, endings: endings.collect() }
+        ClaimRequest { executor, token, is_last, cannot_wait, ids, groups, results, endings: endings.collect() }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Chores that go in bounded steps: sweeping, trimming the history, and migrating the stored format.
 
+use std::time::{Duration, Instant};
+
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::Deserialize;
@@ -16,12 +18,20 @@ pub struct Trim {
     executors: Vec<String>,
 }
 
-#[derive(Deserialize)]
+/// A daemon whose heartbeat has lapsed may only have been cut off by an outage. Once Redis answers again, one that lives
+/// is heard from within 2 s and a reconnection.
+const LISTEN_FOR: Duration = Duration::from_secs(3);
+const LISTEN_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Migration {
+pub enum Migration {
     Done,
     More,
+    /// A daemon of an older release is alive.
     Blocked,
+    /// One has gone quiet without saying that it stopped.
+    Lapsed,
 }
 
 #[doc(hidden)]
@@ -39,21 +49,29 @@ impl Queue {
         Ok(if trim.has_more { trim } else { Trim { executors: last.executors.clone(), ..trim } })
     }
 
-    /// One step of the migration. Returns whether there is more to do.
-    pub async fn migrate_step(&self) -> Result<bool> {
-        match script!(Drain, "migrate").in_any_format(true).send(self, &json!({})).await? {
-            Migration::Done => Ok(false),
-            Migration::More => Ok(true),
-            Migration::Blocked => Err(Error::OlderFormat),
-        }
+    pub async fn migrate_step(&self, ignores_lapsed: bool) -> Result<Migration> {
+        script!(Drain, "migrate").in_any_format(true).send(self, &json!({ "ignores_lapsed": ignores_lapsed })).await
     }
 
     /// Brings the queue to this release's format, unless a daemon of an older release serves it.
     pub fn migrate(&self) -> BoxFuture<'_, Result<()>> {
-        async {
-            while self.migrate_step().await? {}
-            Ok(())
-        }
-        .boxed()
+        let steps = async {
+            let mut listened = Duration::ZERO;
+            loop {
+                let asked = Instant::now();
+                match self.migrate_step(listened >= LISTEN_FOR).await? {
+                    Migration::Done => return Ok(()),
+                    Migration::More => {}
+                    Migration::Blocked => return Err(Error::OlderFormat),
+                    Migration::Lapsed => {
+                        // A slow answer is an outage, after which the listening starts again.
+                        listened =
+                            if asked.elapsed() < LISTEN_FOR / 3 { listened + LISTEN_EVERY } else { Duration::ZERO };
+                        tokio::time::sleep(LISTEN_EVERY).await;
+                    }
+                }
+            }
+        };
+        steps.boxed()
     }
 }

@@ -20,6 +20,8 @@ pub struct Budget {
     used: Usage,
     /// The part of `used` that is in idle instances.
     parked: Usage,
+    /// The sum of the shares' `awaited`.
+    awaited: AtomicUsize,
     /// The guests that may be stopped to make room, by the address of their `Stop`.
     large: Mutex<HashMap<usize, LargeGuest>>,
 }
@@ -36,6 +38,9 @@ pub struct Share {
     used: Usage,
     /// What its guests have lately grown to, and so what a claim sets aside for each.
     typical_bytes: AtomicUsize,
+    /// What it needs to run even one guest, and has not got. Other executors leave that free as their guests end, or it
+    /// would never come together.
+    awaited: AtomicUsize,
 }
 
 /// Slots and bytes that are taken until this is dropped.
@@ -64,11 +69,18 @@ const LARGE_BYTES: usize = 4 << 20;
 
 impl Budget {
     pub fn new(slots: usize, bytes: usize) -> Arc<Self> {
-        Arc::new(Self { slots, bytes, used: Usage::default(), parked: Usage::default(), large: Mutex::default() })
+        Arc::new(Self {
+            slots,
+            bytes,
+            used: Usage::default(),
+            parked: Usage::default(),
+            awaited: 0.into(),
+            large: Mutex::default(),
+        })
     }
 
     pub fn share(self: &Arc<Self>) -> Arc<Share> {
-        Arc::new(Share { budget: self.clone(), used: Usage::default(), typical_bytes: AtomicUsize::new(0) })
+        Arc::new(Share { budget: self.clone(), used: Usage::default(), typical_bytes: 0.into(), awaited: 0.into() })
     }
 
     /// The most that one executor, and so one guest, may have.
@@ -97,7 +109,8 @@ impl Share {
         let most = most.min(room(budget.slots, budget.used.slots.load(Relaxed), own_slots).div_ceil(claimants));
         // Claims stop at three quarters, which leaves running guests room to grow.
         let (total, used) = (budget.bytes / 4 * 3, budget.used.bytes.load(Relaxed));
-        let bytes = room(total, used, self.used.bytes.load(Relaxed));
+        self.set_awaited(0);
+        let bytes = room(total, used + budget.awaited.load(Relaxed), self.used.bytes.load(Relaxed));
         let (Need::AtLeast(least) | Need::All(least)) = need;
         let least = least.clamp(1, budget.bytes_per_executor());
         let is_guaranteed = matches!(need, Need::All(_));
@@ -106,11 +119,20 @@ impl Share {
             _ if most == 0 => return Err(Waiting::Slots),
             // However large its guests have been, an executor with none may run one.
             0 if own_slots == 0 && used + least <= total => self.charge(1, bytes.max(least)),
-            0 => return Err(Waiting::Memory),
+            0 => {
+                self.set_awaited(if own_slots == 0 { least } else { 0 });
+                return Err(Waiting::Memory);
+            }
             slots => self.charge(slots, slots * each),
         };
         charge.is_guaranteed = is_guaranteed;
         Ok(charge)
+    }
+
+    /// With zero, for an executor that no longer asks for room.
+    pub fn set_awaited(&self, bytes: usize) {
+        self.budget.awaited.fetch_add(bytes, Relaxed);
+        self.budget.awaited.fetch_sub(self.awaited.swap(bytes, Relaxed), Relaxed);
     }
 
     /// Takes a slot whether or not there is room, for a task that has run and must wait to be recorded.

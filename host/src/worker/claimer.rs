@@ -149,6 +149,7 @@ impl Claimer {
                 let plugin = self.host.plugins.borrow().serving(&executor).cloned();
                 let Some(plugin) = plugin.filter(|_| !self.worker.is_held(Scope::Executor(&executor))) else {
                     self.scheduler.take(list, position);
+                    self.host.runners.of(&executor).share.set_awaited(0);
                     self.note_shortage(&executor, None);
                     continue;
                 };

@@ -80,7 +80,7 @@ impl Job {
         let ran = policy::Ran { started_ms: started_us / 1000, number, logs, commit };
         let ending = policy::decide(end, ran, &plugin.retries, rand::random());
         let has_followers = lease.runner.has_followers();
-        Ended { lease, index, attempt: Some(number), ending, ticket, has_followers }.send();
+        Ended { lease, index, attempt: Some(number), ending, ticket, has_followers, slot: None }.send();
     }
 }
 

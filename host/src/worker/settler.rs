@@ -40,11 +40,13 @@ pub(super) struct Ended {
     pub ticket: Ticket,
     /// More of its executor's tasks are waiting for the CPU.
     pub has_followers: bool,
+    /// One of its executor's slots, from when it first has to wait for a reserved key. So it holds back no other executor.
+    pub slot: Option<Charge>,
 }
 
 impl Ended {
     pub fn unstarted(lease: Arc<Lease>, index: usize, ending: Ending) -> Self {
-        Self { lease, index, attempt: None, ending, ticket: Ticket::default(), has_followers: false }
+        Self { lease, index, attempt: None, ending, ticket: Ticket::default(), has_followers: false, slot: None }
     }
 
     pub fn send(self) {
@@ -66,8 +68,8 @@ pub(super) struct Settler {
     inbox: mpsc::UnboundedReceiver<Ended>,
     tell_claimer: mpsc::UnboundedSender<News>,
     pending: VecDeque<Ended>,
-    /// Endings that wait for a reserved key. Each takes one of its executor's slots, so that they hold back no other.
-    deferred: Vec<(Ended, Charge)>,
+    /// Endings that wait for a reserved key.
+    deferred: Vec<Ended>,
     resend_at: Instant,
 }
 
@@ -114,7 +116,7 @@ impl Settler {
         }
         if !self.deferred.is_empty() && Instant::now() >= self.resend_at {
             self.resend_at = Instant::now() + LEAST_PAUSE + PAUSE_PER_DEFERRED * self.deferred.len() as u32;
-            self.pending.extend(self.deferred.drain(..).map(|(ended, _)| ended));
+            self.pending.extend(self.deferred.drain(..));
         }
         let linger_until = Instant::now() + LINGER;
         loop {
@@ -131,7 +133,8 @@ impl Settler {
     }
 
     async fn settle(&mut self, batch: Vec<Ended>) -> queue::Result<()> {
-        let (worker, request_id, settlements) = (self.worker.clone(), Key::random(), by_claim(&batch));
+        let (worker, request_id, settlements) =
+            (self.worker.clone(), Key::random(), by_claim(&batch, self.worker.stopping.is_cancelled()));
         let sent = worker.health.note_call();
         let settled = persist("record outcomes", || self.connection.settle(request_id, &settlements)).await?;
         worker.health.note_answer(sent);
@@ -178,8 +181,8 @@ impl Settler {
         let masked = plugin.policy.secrets.redact(detail.as_bytes(), REASON_BYTES);
         let end = match kind {
             Refusal::Reserved => {
-                let slot = runner.share.occupy_slot();
-                return self.deferred.push((ended, slot));
+                ended.slot.get_or_insert_with(|| runner.share.occupy_slot());
+                return self.deferred.push(ended);
             }
             Refusal::Conflict => End::Conflict { key: detail.clone(), masked_key: masked },
             Refusal::Refused | Refusal::Lost => End::Trapped(masked),
@@ -219,7 +222,7 @@ impl Settler {
     }
 }
 
-fn by_claim(batch: &[Ended]) -> Vec<Settlement<'_>> {
+fn by_claim(batch: &[Ended], cannot_wait: bool) -> Vec<Settlement<'_>> {
     let mut claims: Vec<(&Lease, Vec<(&Label, &Ending)>)> = Vec::new();
     for ended in batch {
         let entry = (ended.label(), &ended.ending);
@@ -232,6 +235,7 @@ fn by_claim(batch: &[Ended]) -> Vec<Settlement<'_>> {
         executor: &lease.plugin.executor,
         token: &lease.token,
         is_last: lease.unsettled.load(SeqCst) == endings.len(),
+        cannot_wait,
         endings,
     });
     settlements.collect()

@@ -275,4 +275,15 @@ fn a_bulk_change_goes_on_when_its_client_goes_away() {
         world.wait_for_counts(|counts| counts.scheduled == left);
     }
     api.daemon.wait_for_log("a bulk delete finished");
+
+    // Nor does it end with a daemon that is told to stop.
+    world.add_all((0..2000).map(|_| task("absent", json!(0))));
+    let request = api.client.post(api.url("/v1/bulk/delete")).bearer_auth(TOKEN).body(filter);
+    let stop = || {
+        api.daemon.process.signal(Signal::TERM);
+        api.daemon.wait_for_log("stopping");
+    };
+    proxy.hold("\"expected\"", || _ = std::thread::spawn(|| request.send().is_ok()), stop);
+    api.daemon.wait_for_log("stopped");
+    assert_eq!(world.stats().counts.scheduled, 0);
 }

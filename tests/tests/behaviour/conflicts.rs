@@ -83,3 +83,54 @@ fn a_loser_that_waits_for_its_key_says_so() {
     assert_eq!(mock.requests().iter().filter(|request| request.text() == increment).count(), 1);
     assert_eq!(world.ask(json!([["get", "k"]])), json!(["13"]));
 }
+
+/// Returns once a task that has lost a conflict on `k` has read it again, and is held at the mock's gate.
+fn hold_a_loser(world: &World, mock: &Mock, write: Value) -> String {
+    let loser = world.add(probe(json!([["get", "k"], at_gate(mock), ["increment", "done", 1]])));
+    mock.wait_for_open(1);
+    world.ask(json!([write]));
+    world.ondue(&["pause", "probe"]).exits(0);
+    mock.open_gate();
+    world.wait_for(&loser, State::Scheduled);
+    mock.close_gate();
+    world.ondue(&["resume", "probe"]).exits(0);
+    mock.wait_for_open(1);
+    loser
+}
+
+#[test]
+fn writes_that_wait_for_a_reserved_key_hold_back_no_other_executor() {
+    let (world, mock) = (World::default(), Mock::default());
+    ["probe", "other"].iter().for_each(|executor| world.plugin(executor, "probe", &mock.grant()));
+    let _daemon = world.daemon(&["--slots", "64"]);
+    hold_a_loser(&world, &mock, json!(["set", "k", "0"]));
+    let added = world.add_all((0..500).map(|_| probe(json!([["increment", "k", 1]]))));
+    world.wait_until(&added[499].id, |task| task.waiting == Some(Waiting::Slots));
+    let_pass(&world, 300);
+    world.run(task("other", json!([])), State::Done);
+    mock.open_gate();
+    assert_eq!((world.drain().done, world.ask(json!([["get", "k"]]))), (503, json!(["500"])));
+}
+
+#[test]
+fn a_loser_commits_although_the_value_that_it_reserved_has_expired() {
+    let mock = Mock::default();
+    let (world, _daemon) = World::with_probe(&mock.grant());
+    let loser = hold_a_loser(&world, &mock, json!(["set", "k", "brief", 3_600_000]));
+    world.redis().run(("ZADD", world.key("state-expiries"), 1, "probe\0k"));
+    mock.open_gate();
+    assert_eq!((result(&world.wait_for(&loser, State::Done))[0].clone(), mock.requests().len()), (json!("brief"), 2));
+}
+
+#[test]
+fn a_daemon_that_stops_commits_the_writes_that_were_waiting() {
+    let (world, mock) = (World::default(), Mock::default());
+    world.plugin("probe", "probe", &mock.grant());
+    let _first = world.daemon(&["--slots", "1"]);
+    hold_a_loser(&world, &mock, json!(["set", "k", "0"]));
+    let mut second = world.daemon(&[]);
+    let increment = world.add(probe(json!([["log", "ran"], ["increment", "k", 1]])));
+    second.wait_for_log("ran");
+    second.stop();
+    assert_eq!(world.show(&increment).state, State::Done);
+}

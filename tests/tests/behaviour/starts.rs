@@ -135,3 +135,15 @@ fn the_memory_budget_stops_no_at_most_once_guest() {
     world.add_all((0..24).map(|_| probe(json!([["sleep", 20], ["hold_mib", 30], ["sleep", 50]]))));
     assert_eq!((world.drain().done, world.stats().counts.dead), (24, 0));
 }
+
+#[test]
+fn busy_executors_make_room_for_an_at_most_once_guest() {
+    let world = World::default();
+    world.plugin("probe", "probe", "delivery = \"at-most-once\"");
+    let busy = world.aliases("busy", 3, "probe", "");
+    let _daemon = world.daemon(&["--memory-budget", "256MiB"]);
+    let backlog = |n: usize| task(&busy[n % 3], json!([["sleep", 500 + n % 500]]));
+    world.add_all((0..60_000).map(backlog));
+    world.wait_for_counts(|counts| counts.done > 0);
+    world.run(probe(json!([])), State::Done);
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ondue::queue::upkeep::Migration;
 use ondue_tests::root;
 
 use crate::prelude::*;
@@ -59,7 +60,9 @@ fn the_dump_reads_the_same_before_the_migration_after_each_of_its_steps_and_afte
     assert_eq!(format_of(&world), 1, "reading changes nothing");
     // Whoever migrates may be killed between any two steps, and another then goes on.
     let mut steps = 0;
-    while block_on(block_on(ondue::Queue::connect(&world.url, "ondue")).unwrap().migrate_step()).unwrap() {
+    while block_on(block_on(ondue::Queue::connect(&world.url, "ondue")).unwrap().migrate_step(true)).unwrap()
+        == Migration::More
+    {
         assert_reads_as_released(&world);
         steps += 1;
     }
@@ -135,7 +138,13 @@ fn while_an_older_daemon_lives_adds_and_reads_work_and_a_new_daemon_stands_by() 
     assert_has!(world.ondue(&["cancel", "new"]).exits(1).stderr, "a daemon of an older release");
     assert_eq!((world.show("new").state, format_of(&world)), (State::Scheduled, 1));
 
-    world.redis().run(("ZREM", world.key("daemons"), "older"));
+    // An outage lets every heartbeat lapse, and the older daemon is then heard from again.
+    world.redis().run(("ZADD", world.key("daemons"), 1, "older"));
+    let_pass(&world, 500);
+    world.redis().run(("ZADD", world.key("daemons"), now_ms() + 3_600_000, "older"));
+    assert_eq!(format_of(&world), 1);
+
+    world.redis().run(("DEL", world.key("daemons")));
     world.wait_for("new", State::Done);
     assert_eq!(format_of(&world), 2);
 }

@@ -1,7 +1,7 @@
 -- Schedules new tasks. The request is in columns, as building a table for each task takes longer than storing it.
 -- request: ids; times, each a due time, or for the indexes in `delayed` a delay; chosen, the indexes of the ids that
---          the caller chose; replace, those that may replace a task; blobs, by index as text. The tasks' heads, with
---          any inline payload, are in ARGV from `heads` on.
+--          the caller chose; replace, those that may replace a task; blobs, by index as text. The tasks' headers, with
+--          any inline payload, are in ARGV from `headers` on.
 -- answer:  {for each task its due time; {index, what else was done, or the state of the task that has the id}}
 
 local call = require('call')
@@ -45,7 +45,7 @@ return call.run(function(request)
       times[i], outcome = dropped[id].finished, dropped[id].state
     else
       local payload = has_blobs and ARGV[request.blobs[tostring(i)] or 0] or ''
-      outcome = tasks.schedule(id, ARGV[request.heads + i - 1], payload, times[i], old)
+      outcome = tasks.schedule(id, ARGV[request.headers + i - 1], payload, times[i], old)
       if dropped[id] then
         finished_ids.forget(id)
         dropped[id], outcome = nil, 'replaced'

@@ -1,6 +1,6 @@
 -- Cancels, moves or deletes a member of the producers' set, if it is still there.
 -- request: member (its index in ARGV); to move it, `at` or `delay`, and millis_from, the least score that counts as
---          milliseconds; to cancel it, id, head and due, with which it is kept as a cancelled task
+--          milliseconds; to cancel it, id, header and due, with which it is kept as a cancelled task
 -- answer:  {whether it was there, its new due time if it was moved}
 
 local call = require('call')
@@ -23,7 +23,7 @@ return call.run(function(request)
   end
   store.write('ZREM', keys.incoming, member)
   if id and not record.load(id) and not finished_ids.find({ id })[id] then
-    tasks.reject(id, ARGV[request.head], member, request.due, 'cancelled', 'cancelled')
+    tasks.reject(id, ARGV[request.header], member, request.due, 'cancelled', 'cancelled')
   end
   return { true, 0 }
 end)

@@ -1,6 +1,6 @@
 -- Adds a recurring task's due occurrences and sets its next time, if no daemon has done so and it is unchanged.
 -- request: name, definition, from (the next time that was read), next (left out if it never recurs), payload;
---          occurrences, each {id, head, at}
+--          occurrences, each {id, header, at}
 -- answer:  whether this call did it
 
 local call = require('call')
@@ -24,7 +24,7 @@ return call.run(function(request)
   for _, occurrence in ipairs(request.occurrences) do
     local id = occurrence.id
     if store.call('HEXISTS', record.specs, id) == 0 and not finished_ids.find({ id })[id] then
-      tasks.schedule(id, ARGV[occurrence.head], ARGV[request.payload], occurrence.at)
+      tasks.schedule(id, ARGV[occurrence.header], ARGV[request.payload], occurrence.at)
     end
   end
   if request.next then

@@ -2,7 +2,9 @@
 --
 -- Specs, statuses, failures and claims stay as they are, since this release reads both forms. What moves is the set of
 -- paused executors, into holds, and the one history, into a history for each executor.
--- answer: 'done', 'more', or 'blocked' while a daemon of the older release is alive
+-- request: ignores_lapsed, once the caller has seen Redis answer for a while without hearing from the older daemons
+-- answer:  'done'; 'more'; 'blocked' while a daemon of the older release is alive; or 'lapsed' if one has gone quiet
+--          without saying that it stopped
 
 local call = require('call')
 local counts = require('counts')
@@ -57,11 +59,13 @@ local function clean_heads()
   return executors[1]
 end
 
-return call.run(function()
+return call.run(function(request)
   if (meta.get('format') or envelope.format) < envelope.format then
     -- Such a daemon would exit at the new format, and leave its running tasks unsettled.
     if store.call('ZCOUNT', DAEMONS, '(' .. store.decimal(now), '+inf') > 0 then
       return 'blocked'
+    elseif store.call('EXISTS', DAEMONS) == 1 and not request.ignores_lapsed then
+      return 'lapsed'
     end
     meta.set('format', envelope.format)
     meta.set('migrating', 0)

@@ -1,5 +1,6 @@
 -- Records how attempts ended. Only the holder of a claim's token may, and only until its lease is reaped.
--- request: claims, each with executor, token, is_last (none of its other tasks is still running) and
+-- request: claims, each with executor, token, is_last (none of its other tasks is still running), cannot_wait (its
+--          writes do not wait for reserved keys) and
 --          ids, groups, results   its tasks; by index, the group ('' for none) and the result's index in ARGV (0 for
 --                                 none); either column is empty if no task has one
 --          endings                as attempts.lua has them, each for the next `count` tasks, which also share `bytes`
@@ -33,7 +34,7 @@ local function settle(claim, batch, ending)
   end
   local wanted, was_replaced = not fields.cancelling and ending.effects, fields.replaced
   if wanted then
-    local kind, detail = effects.begin(claim.executor, id, fields, wanted)
+    local kind, detail = effects.begin(claim.executor, id, fields, wanted, claim.cannot_wait)
     if kind then
       claim.is_last = false
       return reject(claim, batch, kind, detail)
@@ -81,13 +82,13 @@ return call.run(function(request)
   attempts.need_keys_to_end(request.claims)
   if keys.missing() then
     return
-  elseif request.has_effects then
-    effects.check_queue_keys()
   end
-
   local executors = {}
   for i, claim in ipairs(request.claims) do
     executors[i] = claim.executor
+  end
+  if request.has_effects then
+    effects.check_keys_of_call(executors)
   end
   history.prefetch(executors)
 

@@ -135,6 +135,13 @@ impl Model<'_> {
             }
         }
         assert_eq!(claimed, room.min(allowed.len()), "{allowed:?} may start");
+        let in_no_line =
+            allowed.iter().map(|id| &self.tasks[id]).filter(|task| task.asked.group.is_none() && task.lane.is_none());
+        let due_times = |state| in_no_line.clone().filter(move |task| task.state == state).map(|task| task.asked.due);
+        assert!(
+            due_times(State::Running).max() <= due_times(State::Scheduled).min().or(Some(FAR)),
+            "the earliest go first"
+        );
         self.delete_duplicates(duplicates);
         // A claim makes dead those expired tasks that it comes to.
         let expired: Vec<u8> = self.heard.lock().unwrap().iter().map(|(id, _)| id.parse().unwrap()).collect();
@@ -250,7 +257,13 @@ impl Model<'_> {
     fn send(&self, index: usize, ending: &Ending) -> Option<(Refusal, u8)> {
         let Attempt { executor, token, label, .. } = &self.attempts[index];
         let is_last = self.attempts.iter().filter(|other| other.token == *token).count() == 1;
-        let settlement = Settlement { executor: EXECUTORS[*executor], token, is_last, endings: vec![(label, ending)] };
+        let settlement = Settlement {
+            executor: EXECUTORS[*executor],
+            token,
+            is_last,
+            cannot_wait: false,
+            endings: vec![(label, ending)],
+        };
         let mut rejections = block_on(self.queue.settle(Key::random(), &[settlement])).unwrap().rejections;
         rejections.pop().map(|rejection| (rejection.kind, rejection.detail.parse().unwrap_or(0)))
     }
@@ -276,7 +289,10 @@ impl Model<'_> {
                     task.conclude(&outcome)
                 });
                 if let (true, Outcome::Done { increments, publishes, follow_up }) = (commits, outcome) {
-                    increments.into_iter().for_each(|key| *self.state.entry((executor, key)).or_default() += 1);
+                    if let Some(key) = increments {
+                        *self.state.entry((executor, key)).or_default() += 1;
+                        self.reservations.remove(&(executor, key));
+                    }
                     self.published += usize::from(publishes);
                     match follow_up.filter(|(other, _)| !(was_replaced && *other == id)) {
                         Some((other, Some(asked))) => _ = self.put(other, asked),

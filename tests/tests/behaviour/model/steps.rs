@@ -68,11 +68,25 @@ pub enum Outcome {
     Expire,
 }
 
-/// A case uses one, two or all of the executors, so that some cases crowd a group or a key.
+/// A case uses one, two or all of the executors, so that some cases crowd a group. Every other case does little but add,
+/// claim, read and commit for one executor, as conflicts need several such steps in a row.
 pub fn steps() -> impl Strategy<Value = Vec<Step>> {
     let all: Vec<usize> = (0..EXECUTORS.len()).collect();
     let executors = prop_oneof![prop::sample::subsequence(all.clone(), 1..=2), Just(all)];
-    executors.prop_flat_map(|executors| prop::collection::vec(step(executors), 20..160))
+    let varied = executors.prop_flat_map(|executors| prop::collection::vec(step(executors), 20..160));
+    prop_oneof![varied, prop::collection::vec(contending_step(), 100..200)]
+}
+
+fn contending_step() -> impl Strategy<Value = Step> {
+    let add = |(id, tag)| Step::Add { id, asked: Asked { due: 1000, tag, ..Asked::default() }, replace: true };
+    let done = |key| Outcome::Done { increments: Some(key), publishes: false, follow_up: None };
+    prop_oneof![
+        2 => (0..IDS, 0..1_000_000_usize).prop_map(add),
+        2 => Just(Step::Claim { executor: 0, most: 5, with_intake: false }),
+        6 => (any::<Index>(), 0..KEYS).prop_map(|(attempt, key)| Step::Read { attempt, key }),
+        3 => (any::<Index>(), (0..KEYS).prop_map(done)).prop_map(|(attempt, outcome)| Step::Settle { attempt, outcome }),
+        1 => step(vec![0]),
+    ]
 }
 
 fn step(executors: Vec<usize>) -> impl Strategy<Value = Step> {

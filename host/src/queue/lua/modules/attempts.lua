@@ -123,7 +123,7 @@ local function start_replacement(id)
   local new = tasks.replacement_of(id)
   store.write('HDEL', record.replacements, id)
   if new then
-    tasks.schedule(id, new.head, new.payload, new.due, record.load(id))
+    tasks.schedule(id, new.header, new.payload, new.due, record.load(id))
   end
 end
 

@@ -2,8 +2,8 @@
 -- comes before the first write that cannot be undone.
 --
 -- effects: reads and writes (see state.lua); messages (see streams.lua); executors, whose tasks the follow-ups may
---          touch; follow_ups, each {id, head, payload, at or delay} or {id} to cancel, with `chosen` if the guest chose
---          the id
+--          touch; follow_ups, each {id, header, payload, at or delay} or {id} to cancel, with `chosen` if the guest
+--          chose the id
 
 local clock = require('clock')
 local finished_ids = require('finished_ids')
@@ -32,19 +32,10 @@ local QUEUE_KEYS = {
     'reservations', 'finished-ids',
   },
   ZCARD = {
-    'heads', 'lines', 'expiries', 'leases', 'dead', 'history-ages', 'history-by-tasks', 'history-by-bytes',
+    'headers', 'lines', 'expiries', 'leases', 'dead', 'history-ages', 'history-by-tasks', 'history-by-bytes',
     'state-expiries', 'receipt-times',
   },
 }
-
--- Fails the whole call, before any effect, if another program has put something else under one of those keys.
-function effects.check_queue_keys()
-  for command, names in pairs(QUEUE_KEYS) do
-    for _, name in ipairs(names) do
-      store.call(command, keys.fixed(name))
-    end
-  end
-end
 
 local function check_keys(executor)
   if not sound_executors[executor] then
@@ -55,6 +46,20 @@ local function check_keys(executor)
       end
     end
     sound_executors[executor] = true
+  end
+end
+
+-- Fails the whole call, before any effect, if another program has put something else under one of the queue's keys, or
+-- under a key of an executor whose tasks it settles.
+function effects.check_keys_of_call(executors)
+  for command, names in pairs(QUEUE_KEYS) do
+    for _, name in ipairs(names) do
+      store.call(command, keys.fixed(name))
+    end
+  end
+  for _, executor in ipairs(executors) do
+    local reason = check_keys(executor)
+    assert(not reason, reason)
   end
 end
 
@@ -70,7 +75,7 @@ local function check_follow_up(follow_up, allowed)
 end
 
 local function check(executor, id, fields, wanted)
-  local reason = check_keys(executor)
+  local reason
   for _, follow_up in ipairs(wanted.follow_ups) do
     reason = reason or check_follow_up(follow_up, wanted.executors)
   end
@@ -82,11 +87,11 @@ end
 
 -- Checks the effects and publishes the messages. If that returns nothing, the caller must go on to `commit`. Otherwise
 -- nothing has changed, and it returns what `state.check` does.
-function effects.begin(executor, id, fields, wanted)
+function effects.begin(executor, id, fields, wanted, cannot_wait)
   local is_sound, kind, detail = pcall(check, executor, id, fields, wanted)
   if not is_sound then
     return 'refused', 'cannot check its effects: ' .. tostring(type(kind) == 'table' and kind.err or kind)
-  elseif kind then
+  elseif kind and not (kind == 'reserved' and cannot_wait) then
     return kind, detail
   end
   local reason = streams.publish(wanted.messages)
@@ -102,11 +107,11 @@ function effects.commit(executor, id, wanted, was_replaced)
     if not (was_replaced and follow_up.id == id) then
       local old = follow_up.chosen and record.load(follow_up.id) or nil
       effects.touched[follow_up.id] = true
-      if follow_up.head then
+      if follow_up.header then
         if follow_up.chosen and not old then
           finished_ids.forget(follow_up.id)
         end
-        tasks.schedule(follow_up.id, ARGV[follow_up.head], ARGV[follow_up.payload], clock.due_time(follow_up), old)
+        tasks.schedule(follow_up.id, ARGV[follow_up.header], ARGV[follow_up.payload], clock.due_time(follow_up), old)
       elseif old then
         tasks.cancel(old, 'cancelled by the task ' .. id)
       end

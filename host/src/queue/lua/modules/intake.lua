@@ -2,7 +2,7 @@
 --
 -- The request is in columns: ids, scores and times; groups, by executor; and by index as text, spare_ids (for a member
 -- whose own id may be taken) and errors (for one that cannot be decoded). The members are in ARGV from `members` on,
--- and their heads from `heads` on.
+-- and their headers from `headers` on.
 
 local finished_ids = require('finished_ids')
 local holds = require('holds')
@@ -42,7 +42,7 @@ function intake.take(request)
   end
   local ids, times, scores = request.ids, request.times, request.scores
   local spare_ids, errors = by_index(request.spare_ids), by_index(request.errors)
-  local heads, members = request.heads - 1, request.members - 1
+  local headers, members = request.headers - 1, request.members - 1
   local taken, moved = taken_ids(ids, spare_ids), {}
   for executor, groups in pairs(request.groups) do
     lines.prefetch(executor, groups)
@@ -50,13 +50,13 @@ function intake.take(request)
 
   for i, score in ipairs(store.call('ZMSCORE', keys.incoming, unpack(ARGV, members + 1, members + #ids))) do
     if score == scores[i] and times[i] <= now then
-      local id, head, member = ids[i], ARGV[heads + i], ARGV[members + i]
+      local id, header, member = ids[i], ARGV[headers + i], ARGV[members + i]
       if errors[i] then
-        tasks.reject(id, head, member, times[i], 'dead', errors[i])
+        tasks.reject(id, header, member, times[i], 'dead', errors[i])
       elseif taken[id] then
-        tasks.reject(spare_ids[i], head, member, times[i], 'cancelled', 'duplicate: the id ' .. id .. ' was taken')
+        tasks.reject(spare_ids[i], header, member, times[i], 'cancelled', 'duplicate: the id ' .. id .. ' was taken')
       else
-        tasks.schedule(id, head, member, times[i])
+        tasks.schedule(id, header, member, times[i])
         if spare_ids[i] then
           taken[id] = true
         end

@@ -19,8 +19,8 @@ function record.has_options(spec)
   return (string.byte(spec, DUE_BYTES + 1) or 1) % 2 == 1
 end
 
--- A head is a spec without the due time in front. Returns the key, executor, expires, blob size and group.
-function record.read_head(bytes, from)
+-- A header is a spec without the due time in front. Returns the key, executor, expires, blob size and group.
+function record.read_header(bytes, from)
   local flags, key, executor, at = struct.unpack('>Bc16Bc0', bytes, from)
   if flags % 2 == 0 then
     return key, executor, nil, 0, nil
@@ -30,7 +30,7 @@ function record.read_head(bytes, from)
 end
 
 local function read_spec(spec)
-  return (struct.unpack('>I6', spec)), record.read_head(spec, DUE_BYTES + 1)
+  return (struct.unpack('>I6', spec)), record.read_header(spec, DUE_BYTES + 1)
 end
 
 -- A damaged spec must not stop its batch. It reads as a task without an executor, which the daemon then makes dead.
@@ -97,10 +97,10 @@ function record.due(task)
   return task.status.due or task.first_due
 end
 
--- Stores a new task. `payload` is the rest of its spec, or else its blob. Returns the spec, and what its head says.
-function record.create(id, head, payload, due)
-  local key, executor, expires, blob_bytes, group = record.read_head(head, 1)
-  local spec = struct.pack('>I6', due) .. head .. (blob_bytes > 0 and '' or payload)
+-- Stores a new task. `payload` is the rest of its spec, or else its blob. Returns the spec, and what its header says.
+function record.create(id, header, payload, due)
+  local key, executor, expires, blob_bytes, group = record.read_header(header, 1)
+  local spec = struct.pack('>I6', due) .. header .. (blob_bytes > 0 and '' or payload)
   store.write('HSET', TASKS, id, spec)
   created[id] = spec
   if blob_bytes > 0 then

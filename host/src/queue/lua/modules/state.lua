@@ -1,7 +1,8 @@
 -- Executors' state: reading a key, checking that an attempt's reads still hold, and committing its writes.
 --
 -- A task that has lost a conflict reserves each key that it reads on its next attempt. Until that attempt ends, no
--- later task may write the key. So the earliest of the tasks that compete for a key always commits.
+-- later task may write the key. So the earliest of the tasks that compete for a key always commits. A write
+-- ends the key's reservation, so a task that still has its own knows that nobody has changed the key.
 
 local keys = require('keys')
 local lanes = require('lanes')
@@ -51,12 +52,15 @@ function state.reserve(executor, name, id, fields)
   end
 end
 
+local function is_reserved_by(id, field)
+  local holder = store.unpack(store.call('HGET', RESERVATIONS, field))
+  return holder and holder.id == id
+end
+
 function state.release(executor, id, names)
   for _, name in ipairs(names) do
-    local field = field_of(executor, name)
-    local holder = store.unpack(store.call('HGET', RESERVATIONS, field))
-    if holder and holder.id == id then
-      store.write('HDEL', RESERVATIONS, field)
+    if is_reserved_by(id, field_of(executor, name)) then
+      store.write('HDEL', RESERVATIONS, field_of(executor, name))
     end
   end
 end
@@ -73,7 +77,9 @@ local any_reservations
 function state.check(executor, id, fields, reads, writes)
   local was_read, waits_for = {}, nil
   for _, read in ipairs(reads) do
-    if select(2, state.read(executor, read.key)) ~= read.hash then
+    -- A reserved value may expire because the writes that would have kept it are waiting for this very attempt.
+    local has_changed = select(2, state.read(executor, read.key)) ~= read.hash
+    if has_changed and not is_reserved_by(id, field_of(executor, read.key)) then
       return 'conflict', read.key
     end
     was_read[read.key] = true
@@ -97,6 +103,9 @@ end
 
 function state.commit(executor, write)
   local field = field_of(executor, write.key)
+  if any_reservations == 1 then
+    store.write('HDEL', RESERVATIONS, field)
+  end
   if write.by and not has_expired(field) then
     return store.call('HINCRBY', STATE, field, write.by)
   elseif write.by or write.value then

@@ -46,29 +46,30 @@ end
 
 -- Schedules a new task. If it takes the place of an `old` one, this returns 'replaced', or 'deferred' where the old
 -- one's attempt must end first.
-function tasks.schedule(id, head, payload, due, old)
+function tasks.schedule(id, header, payload, due, old)
   if old and old.status.state == 'running' then
-    store.write('HSET', REPLACEMENTS, id, cmsgpack.pack({ head, payload, due }))
+    store.write('HSET', REPLACEMENTS, id, cmsgpack.pack({ header, payload, due }))
     old.status.replaced = true
     record.save(old)
     return 'deferred'
   elseif old then
     tasks.erase({ old })
   end
-  local _, key, executor, expires, group = record.create(id, head, payload, due)
+  local _, key, executor, expires, group = record.create(id, header, payload, due)
   waiting.enter(executor, id, due, group, key, expires and due + expires)
   return old and 'replaced'
 end
 
 -- Stores a new task that will never run.
-function tasks.reject(id, head, payload, due, state, reason)
-  local task = record.decode(id, (record.create(id, head, payload, due)), status.decode())
+function tasks.reject(id, header, payload, due, state, reason)
+  local task = record.decode(id, (record.create(id, header, payload, due)), status.decode())
   finish.give_up(finish.batch_of(task), state, reason)
 end
 
 local function read_replacement(stored)
-  local head, payload, due = unpack(cmsgpack.unpack(stored))
-  return { head = head, payload = payload .. '', due = due + 0, executor = select(2, record.read_head(head, 1)) }
+  local header, payload, due = unpack(cmsgpack.unpack(stored))
+  assert(type(payload) == 'string' and type(due) == 'number')
+  return { header = header, payload = payload, due = due, executor = select(2, record.read_header(header, 1)) }
 end
 
 -- The task that waits for this id, if there is one and its record is sound.
