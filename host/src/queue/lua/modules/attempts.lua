@@ -1,4 +1,4 @@
--- The one way in which an attempt begins, and the one way in which it ends. Both take a batch, as finish.lua does.
+-- The one way in which an attempt ends. It takes a batch, as finish.lua does.
 --
 -- An ending is {kind}, with `started` if the guest was entered at that time. The kinds:
 --   done                    the task is done
@@ -25,16 +25,6 @@ local waiting = require('waiting')
 local now = clock.now
 
 local attempts = {}
-
--- The tasks must be out of the due set, and hold their line if they have one. Returns their status's bytes.
-function attempts.begin(batch, token, digest)
-  local fields = batch.status
-  fields.state, fields.attempts = 'running', fields.attempts + 1
-  fields.token, fields.claimed, fields.claim_digest = token, now, digest
-  counts.add(batch.executor, 'scheduled', -#batch.ids)
-  counts.add(batch.executor, 'running', #batch.ids)
-  return status.save(batch.ids, fields)
-end
 
 -- Call it before the first write, with claims that each have `ids`. A replacement may be another executor's.
 function attempts.need_keys_to_end(claims)

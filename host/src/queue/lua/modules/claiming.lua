@@ -9,7 +9,6 @@
 --   is_limited   a hold or a limit lets no task start before `next`
 --   start_by     under a rate, the time before which the guests must start
 
-local attempts = require('attempts')
 local claims = require('claims')
 local counts = require('counts')
 local due = require('due')
@@ -93,6 +92,16 @@ local function read_due(executor, ids)
   return specs, statuses, decoded
 end
 
+-- The one way in which tasks become running. They have the same status, are out of the due set, and hold their line if
+-- they have one. Returns their new status's bytes.
+local function begin(want, ids, fields)
+  fields.state, fields.attempts = 'running', fields.attempts + 1
+  fields.token, fields.claimed, fields.claim_digest = want.token, now, ARGV[want.digest]
+  counts.add(want.executor, 'scheduled', -#ids)
+  counts.add(want.executor, 'running', #ids)
+  return status.save(ids, fields)
+end
+
 -- Returns whether more tasks have become due meanwhile.
 local function take(want, got, most)
   local executor = want.executor
@@ -121,8 +130,7 @@ local function take(want, got, most)
       got_ids[n], got_specs[n] = id, specs[i]
       if statuses[i] then
         task.status.holds_group = task.group ~= nil
-        local batch = { executor = executor, ids = { id }, status = task.status }
-        table.insert(got.statuses, { n - 1, attempts.begin(batch, want.token, ARGV[want.digest]) })
+        table.insert(got.statuses, { n - 1, begin(want, { id }, task.status) })
       else
         local batch = task and task.group and grouped or ungrouped
         batch[#batch + 1] = id
@@ -133,7 +141,7 @@ local function take(want, got, most)
     if first_attempts[1] then
       local fields = status.decode()
       fields.holds_group = first_attempts == grouped
-      attempts.begin({ executor = executor, ids = first_attempts, status = fields }, want.token, ARGV[want.digest])
+      begin(want, first_attempts, fields)
     end
   end
   return has_more
