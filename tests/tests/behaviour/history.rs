@@ -104,10 +104,11 @@ fn the_largest_setting_among_the_live_daemons_applies() {
     assert_eq!(kept(&world, "probe"), 5000);
 
     // An outage that outlasts every heartbeat is not the end of a daemon.
-    world.redis().process.signal(Signal::STOP);
+    let redis = world.redis();
+    redis.process.signal(Signal::STOP);
     let end = now_ms() + 8000;
     until("the heartbeats to lapse", || now_ms() > end);
-    world.redis().process.signal(Signal::CONT);
+    redis.process.signal(Signal::CONT);
     until("both daemons", || world.stats().daemons == 2);
     see_a_trim();
     assert_eq!(kept(&world, "probe"), 5000);
