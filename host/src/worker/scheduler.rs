@@ -101,11 +101,14 @@ impl Scheduler {
         }
     }
 
-    fn delist(&mut self, executor: &Arc<str>) {
-        if std::mem::take(&mut self.entry(executor).is_listed) {
+    /// Returns whether it was listed.
+    fn delist(&mut self, executor: &Arc<str>) -> bool {
+        let was_listed = std::mem::take(&mut self.entry(executor).is_listed);
+        if was_listed {
             self.fresh.retain(|other| other != executor);
             self.rotation.retain(|other| other != executor);
         }
+        was_listed
     }
 
     pub fn len(&self, list: List) -> usize {
@@ -130,7 +133,8 @@ impl Scheduler {
     /// Call it for a call's claims from the last to the first, as some go back to the front of their list.
     /// `offered` is how many tasks the claim asked for. Returns whether it was a turn.
     pub fn note_claim(&mut self, executor: &Arc<str>, list: List, offered: usize, claim: &Claim, now_ms: u64) -> bool {
-        self.delist(executor);
+        // It is listed if news of a due task came while the claim was out, which the claim may not have seen.
+        let has_news = self.delist(executor);
         let (entry, has_more) = (self.entry(executor), claim.next_ms == Some(0));
         if has_more && claim.taken == 0 {
             // The executors before it had used up the batch.
@@ -150,7 +154,7 @@ impl Scheduler {
             self.enlist(executor, List::Rotation, if goes_on { VecDeque::push_front } else { VecDeque::push_back });
         } else if claim.is_limited {
             self.postpone(executor);
-        } else if let Some(next_ms) = claim.next_ms {
+        } else if let Some(next_ms) = has_news.then_some(0).or(claim.next_ms) {
             self.expect(executor, next_ms);
         }
         true
