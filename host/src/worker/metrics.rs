@@ -24,6 +24,7 @@ struct Metrics {
     lateness: Histograms,
     duration: Histograms,
     lost_leases: Family<Labels, Counter>,
+    skipped_occurrences: Family<Labels, Counter>,
 }
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
@@ -33,6 +34,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         lateness: histograms(),
         duration: histograms(),
         lost_leases: Family::default(),
+        skipped_occurrences: Family::default(),
     }
 });
 
@@ -58,6 +60,11 @@ pub fn register(registry: &mut Registry) {
         "Tasks that this daemon took back after their lease ran out",
         METRICS.lost_leases.clone(),
     );
+    registry.register(
+        "skipped_occurrences",
+        "Occurrences of crons that this daemon left out after downtime, as their policy asks",
+        METRICS.skipped_occurrences.clone(),
+    );
 }
 
 /// The encoder writes a label's value as it is.
@@ -72,6 +79,10 @@ pub fn lateness_counts() -> Vec<u64> {
 
 pub(super) fn lost_leases(queue: &str, tasks: usize) {
     METRICS.lost_leases.get_or_create(&vec![label("queue", queue)]).inc_by(tasks as u64);
+}
+
+pub fn skipped_occurrences(queue: &str, count: u64) {
+    METRICS.skipped_occurrences.get_or_create(&vec![label("queue", queue)]).inc_by(count);
 }
 
 fn outcome_index(end: &End) -> usize {
