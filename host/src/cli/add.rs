@@ -14,6 +14,7 @@ use super::settings::Target;
 use super::{Exit, Outcome};
 use crate::task::request::{Defaults, MAX_REQUEST_BYTES};
 use crate::task::text::printable;
+use crate::task::traceparent;
 use crate::text_file::{Parsed, decoded};
 use crate::{Addition, Queue, State};
 
@@ -30,7 +31,7 @@ pub struct Add {
     /// Any JSON value, or - to read it from standard input [default: null]
     #[arg(allow_negative_numbers = true)]
     param: Option<String>,
-    /// Add each line of this JSON Lines file, or of standard input with -; other flags give defaults
+    /// Add each JSON object in this file, or in standard input with -; other flags give defaults
     #[arg(long, conflicts_with_all = ["executor", "id", "wait"])]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -62,6 +63,13 @@ pub struct Add {
 impl Add {
     pub async fn run(self) -> Outcome {
         let zone = self.due.zone()?;
+        if let Some(text) = &self.traceparent
+            && traceparent::read(text)?.is_none()
+        {
+            print::note(
+                "warning: --traceparent names no trace, as it has an id of zeros or the version ff; it is left out",
+            );
+        }
         let defaults = Defaults {
             zone: Some(zone.clone()),
             when: self.due.when()?,

@@ -1,7 +1,7 @@
-//! `ondue add --file`: streams JSON Lines in constant memory, and stops at the first bad line.
+//! `ondue add --file`: streams a task file in constant memory, and stops at the first bad task.
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
@@ -11,7 +11,8 @@ use super::print::{self, Format};
 use super::settings::Target;
 use super::{Exit, Outcome};
 use crate::queue::{BATCH_BYTES, BATCH_TASKS};
-use crate::task::request::{Defaults, MAX_REQUEST_BYTES, TaskRequest};
+use crate::task::file::TaskFile;
+use crate::task::request::Defaults;
 use crate::task::text::printable;
 use crate::text_file::decoded;
 use crate::{Added, Addition, Error, Invalid, NewTask};
@@ -21,10 +22,11 @@ const EXECUTORS_CHECKED: usize = 100;
 
 #[derive(Default)]
 struct Batch {
+    /// The line on which each task starts.
     lines: Vec<u64>,
     tasks: Vec<NewTask>,
     bytes: usize,
-    /// The line after these, if it is bad.
+    /// The task after these, if it is bad: its first line, and why.
     bad: Option<(u64, Invalid)>,
 }
 
@@ -46,7 +48,7 @@ pub async fn run(target: &Target, file: PathBuf, defaults: Defaults, format: For
     let queue = target.connect().await?;
     queue.check_keys().await?;
     let (sender, mut batches) = mpsc::channel(2);
-    std::thread::spawn(move || read_batches(decoded(source), &defaults, &sender));
+    std::thread::spawn(move || read_batches(TaskFile::new(decoded(source), defaults), &sender));
 
     let mut tally = Tally::default();
     while let Some(batch) = batches.recv().await {
@@ -108,41 +110,30 @@ impl std::fmt::Display for Tally {
     }
 }
 
-fn read_batches(mut reader: BufReader<impl Read>, defaults: &Defaults, batches: &mpsc::Sender<Batch>) {
-    let (mut batch, mut text) = (Batch::default(), Vec::new());
-    for line in 1.. {
-        match read_task(&mut reader, &mut text, defaults) {
-            Ok(Some(task)) => {
+fn read_batches(mut file: TaskFile<impl Read>, batches: &mpsc::Sender<Batch>) {
+    let send = |batch: &mut Batch| {
+        if !batch.tasks.is_empty() || batch.bad.is_some() {
+            // If nobody receives it, the command has failed and is about to exit.
+            _ = batches.blocking_send(std::mem::take(batch));
+        }
+    };
+    let mut batch = Batch::default();
+    // What a slow writer has sent so far must not wait for its next line.
+    while let Some((line, task)) = file.next_task(&mut || send(&mut batch)) {
+        match task {
+            Ok(task) => {
                 batch.bytes += task.param.get().len();
                 batch.lines.push(line);
                 batch.tasks.push(task);
             }
-            Ok(None) => {}
-            Err(error) => batch.bad = Some((line, error)),
+            Err(error) => {
+                batch.bad = Some((line, error));
+                break;
+            }
         }
-        let is_last = text.is_empty() || batch.bad.is_some();
-        // What a slow writer has sent so far must not wait for its next line.
-        let may_block = !reader.buffer().contains(&b'\n');
-        let is_ready = is_last || may_block || batch.tasks.len() == BATCH_TASKS || batch.bytes >= BATCH_BYTES;
-        if (is_ready && batches.blocking_send(std::mem::take(&mut batch)).is_err()) || is_last {
-            return;
+        if batch.tasks.len() == BATCH_TASKS || batch.bytes >= BATCH_BYTES {
+            send(&mut batch);
         }
     }
-}
-
-/// `None` for a blank line, and at the end, where `text` is left empty.
-fn read_task(reader: &mut impl BufRead, text: &mut Vec<u8>, defaults: &Defaults) -> Result<Option<NewTask>, Invalid> {
-    text.clear();
-    reader.take(MAX_REQUEST_BYTES as u64 + 1).read_until(b'\n', text).map_err(|error| Invalid(error.to_string()))?;
-    if text.len() > MAX_REQUEST_BYTES {
-        return Err(Invalid(
-            "the line is too long: a param may have 1 MiB, and each task needs a line of its own".into(),
-        ));
-    }
-    let json = str::from_utf8(text).map_err(|error| Invalid(format!("the line is not UTF-8: {error}")))?;
-    // Files that were joined keep a byte-order mark each.
-    match json.trim_start_matches('\u{feff}').trim_end() {
-        "" => Ok(None),
-        json => TaskRequest::parse(json)?.into_task(defaults).map(Some),
-    }
+    send(&mut batch);
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::script::Call;
 use super::watch::HORIZON_MS;
 use super::{Queue, Result, record};
-use crate::task::member::Member;
+use crate::task::member::{Member, Oddity};
 use crate::task::time::{MILLIS_FROM, epoch_to_ms};
 use crate::task::{Key, NewTask};
 
@@ -33,6 +33,7 @@ pub struct DueMember {
     made_id: String,
     /// Why it cannot be decoded. It then becomes a dead task.
     error: Option<String>,
+    pub oddities: Vec<Oddity>,
 }
 
 /// A member and its score, as Redis gives them.
@@ -46,13 +47,14 @@ impl DueMember {
     fn decode(scored: Scored) -> Self {
         let (due_ms, (bytes, score)) = (due_ms(&scored), scored);
         let (key, member) = (Key::next(), Member { bytes, score: score.parse().unwrap_or_default() });
-        let (task, error) = match member.decode() {
-            Ok(message) => (message.task, None),
-            Err(error) => (NewTask::raw("", Box::default()), Some(error.0)),
+        let (task, oddities, error) = match member.decode() {
+            Ok(message) => (message.task, message.oddities, None),
+            Err(error) => (member.unrunnable_task(), Vec::new(), Some(error.0)),
         };
         let header = record::header(&task, key, member.bytes.len(), Some(member.score));
         let NewTask { executor, group, id: own_id, .. } = task;
-        Self { bytes: member.bytes, score, due_ms, header, executor, group, own_id, made_id: key.to_string(), error }
+        let made_id = key.to_string();
+        Self { bytes: member.bytes, score, due_ms, header, executor, group, own_id, made_id, error, oddities }
     }
 
     pub fn size(&self) -> usize {

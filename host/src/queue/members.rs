@@ -1,16 +1,21 @@
-//! Finding and changing a member of the producers' set by its `taskId`. The set has no index by id, so this searches it.
+//! Members that are still in the producers' set: finding and changing one by its `taskId`, and sampling them for
+//! mistakes. The set has no index by id, so this searches it.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use super::pages::{Entry, PageRequest};
 use super::script::{Due, script};
 use super::{Queue, Result, record};
-use crate::task::member::Member;
+use crate::task::member::{Member, Oddity};
 use crate::task::time::{MILLIS_FROM, epoch_to_ms};
 use crate::task::{Key, State, Task, When};
 
 /// Looking at a member costs Redis about a microsecond.
 const MEMBERS_IN_A_STEP: usize = 2048;
+/// From each end of the set. The members that are due last are usually those that producers wrote last.
+const MEMBERS_SAMPLED: usize = 500;
 
 #[derive(Clone, Copy)]
 pub(super) enum MemberChange {
@@ -43,7 +48,7 @@ pub(super) fn incoming_task((score, bytes): &Entry) -> Task {
         Ok(new) => {
             Task { id: new.id.unwrap_or_default(), executor: new.executor, param: new.param, group: new.group, ..task }
         }
-        Err(error) => Task { error: Some(error.0), ..task },
+        Err(error) => Task { id: member.unrunnable_task().id.unwrap_or_default(), error: Some(error.0), ..task },
     };
     Task { member: Some(member), ..task }
 }
@@ -73,7 +78,8 @@ impl Queue {
         let mut due_ms = None;
         for task in self.find_members(id).await? {
             let Some(member) = &task.member else { continue };
-            let header = record::header(&member.decode()?.task, Key::next(), member.bytes.len(), Some(member.score));
+            let new = member.decode().map_or_else(|_| member.unrunnable_task(), |message| message.task);
+            let header = record::header(&new, Key::next(), member.bytes.len(), Some(member.score));
             let mut call = script!(Drain, "change_member").with_receipt().durable();
             call.executor(&task.executor);
             let mut request =
@@ -89,6 +95,28 @@ impl Queue {
             due_ms = due_ms.or(was_there.then_some(if request.move_to.is_some() { moved_to } else { task.due_ms }));
         }
         Ok(due_ms)
+    }
+
+    /// A sentence for each kind of oddity, such as a field `task_id`, in a sample of the producers' set.
+    #[doc(hidden)]
+    pub async fn member_warnings(&self) -> Result<Vec<String>> {
+        let mut sample = BTreeSet::new();
+        for from_the_end in [false, true] {
+            let request = PageRequest { index: None, after: None, most: MEMBERS_SAMPLED };
+            let page = self.pages(&[request], from_the_end, None).await?.remove(0);
+            sample.extend(page.entries.into_iter().map(|(_, bytes)| bytes.into_vec()));
+        }
+        let (sampled, mut counts) = (sample.len(), BTreeMap::<Oddity, usize>::new());
+        for message in sample.into_iter().filter_map(|bytes| Member { bytes, score: 0.0 }.decode().ok()) {
+            for oddity in BTreeSet::from_iter(message.oddities) {
+                *counts.entry(oddity).or_default() += 1;
+            }
+        }
+        let sentence = |(oddity, count)| {
+            let have = if count == 1 { "has" } else { "have" };
+            format!("{count} of {sampled} sampled members {have} {oddity}")
+        };
+        Ok(counts.into_iter().map(sentence).collect())
     }
 
     pub(super) async fn has_member(&self, member: &Member) -> Result<bool> {

@@ -1,12 +1,14 @@
 //! The members that producers put in the sorted set: one JSON message in any of three encodings.
 
 use std::borrow::Cow;
+use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::value::RawValue;
 
+use super::member_fields::{Field, Fields, Respelt};
 use super::time::parse_duration;
-use super::{Invalid, NewTask, check_length};
+use super::{Invalid, MAX_JSON_BYTES, NewTask, check_id, check_length, traceparent};
 
 /// Quoting can treble a `param` of the largest size.
 pub const MAX_MEMBER_BYTES: usize = 4 << 20;
@@ -33,6 +35,33 @@ pub struct Message {
     pub unique_key: Option<String>,
     /// The key that a Lilishop producer sets with the task, and deletes to cancel it.
     pub marker: Option<Marker>,
+    pub oddities: Vec<Oddity>,
+}
+
+/// Something in a member that does not stop it from running, but that its producer is unlikely to have meant. It is
+/// displayed as what follows "a member has".
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Oddity {
+    /// A field such as `task_id`. It is not taken for `taskId`, since it may be the producer's own.
+    Unread { spelling: String, resembles: Field },
+    /// An id or a group such as `1001.0`.
+    NotWhole(Field),
+}
+
+impl fmt::Display for Oddity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unread { spelling, resembles } => {
+                let name = resembles.name();
+                write!(f, "the field `{spelling}`, which ondue does not read: if it is meant as `{name}`, spell it so")
+            }
+            Self::NotWhole(field) => write!(
+                f,
+                "a `{}` that is a number with a point or an exponent, which is kept as written: 1001.0 is not 1001",
+                field.name()
+            ),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,21 +77,6 @@ impl Marker {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Fields<'a> {
-    #[serde(borrow)]
-    trigger_executor: Option<&'a RawValue>,
-    param: Option<&'a RawValue>,
-    task_id: Option<&'a RawValue>,
-    group: Option<&'a RawValue>,
-    expires: Option<&'a RawValue>,
-    traceparent: Option<&'a RawValue>,
-    trigger_time: Option<&'a RawValue>,
-    unique_key: Option<&'a RawValue>,
-    topic: Option<&'a RawValue>,
-}
-
 impl Member {
     pub fn decode(&self) -> Result<Message, Invalid> {
         check_length("member", self.bytes.len(), MAX_MEMBER_BYTES)?;
@@ -71,34 +85,98 @@ impl Member {
             serde_json::from_str::<&RawValue>(&text).map_err(not_json)?;
             return Err(Invalid("the member is not a JSON object".into()));
         }
-        let fields: Fields = serde_json::from_str(&text).map_err(not_json)?;
-        let executor = scalar("triggerExecutor", fields.trigger_executor)?
-            .ok_or_else(|| Invalid("the message has no triggerExecutor".into()))?;
-        let unique_key = scalar("uniqueKey", fields.unique_key)?;
-        let marker = match (&unique_key, scalar("topic", fields.topic)?) {
+        let mut fields = Fields::default();
+        fields.read(&text).map_err(not_json)?;
+        if let Some(field) = fields.repeated {
+            return Err(Invalid(format!("the message has the field {} twice", field.name())));
+        }
+        let executor = executor(&fields)?;
+        let unique_key = text_of(&fields, Field::UniqueKey)?;
+        let marker = match (&unique_key, text_of(&fields, Field::Topic)?) {
             (Some(unique_key), Some(_)) => {
                 // Java writes a missing number as "null" when it joins strings.
-                let time = scalar("triggerTime", fields.trigger_time)?;
+                let time = text_of(&fields, Field::TriggerTime)?;
                 Some(Marker { subject: [&executor, time.as_deref().unwrap_or("null"), unique_key].concat() })
             }
             _ => None,
         };
+        let param = fields.get(Field::Param).or_else(|| Some(respelt_param(&fields)?.value));
         let task = NewTask {
-            id: scalar("taskId", fields.task_id)?,
-            group: scalar("group", fields.group)?.or_else(|| unique_key.clone()),
-            expires: scalar("expires", fields.expires)?
+            id: text_of(&fields, Field::TaskId)?,
+            group: text_of(&fields, Field::Group)?.or_else(|| unique_key.clone()),
+            // Zero is what Go, and others, write for a field that was not set.
+            expires: text_of(&fields, Field::Expires)?
                 .map(|text| parse_duration(&text).map_err(|error| Invalid(format!("expires: {error}"))))
-                .transpose()?,
-            // As W3C Trace Context asks, a bad one only breaks the trace.
-            traceparent: scalar("traceparent", fields.traceparent)
-                .ok()
-                .flatten()
-                .filter(|text| super::new::is_traceparent(text)),
-            ..NewTask::raw(executor, fields.param.unwrap_or(RawValue::NULL).to_owned())
+                .transpose()?
+                .filter(|after| !after.is_zero()),
+            traceparent: text_of(&fields, Field::Traceparent).ok().flatten().as_deref().and_then(traceparent::usable),
+            ..NewTask::raw(executor, param.unwrap_or(RawValue::NULL).to_owned())
         };
-        task.check()?;
-        Ok(Message { text: text.into_owned(), task, unique_key, marker })
+        task.check_runnable()?;
+        let oddities = oddities(&fields);
+        Ok(Message { text: text.into_owned(), task, unique_key, marker, oddities })
     }
+
+    /// What stands for a member that cannot be decoded: a task without an executor, which has the member's `taskId` if
+    /// that much can be read.
+    pub fn unrunnable_task(&self) -> NewTask {
+        let text = unwrap_text(&self.bytes).unwrap_or_else(|_| String::from_utf8_lossy(&self.bytes));
+        let mut fields = Fields::default();
+        _ = fields.read(&text);
+        // A number at the very end may have lost digits.
+        let id = fields.get(Field::TaskId).filter(|id| !text.ends_with(id.get()));
+        let id = scalar("taskId", id).ok().flatten();
+        let id = id.filter(|id| check_id(id).is_ok() && !id.contains(char::REPLACEMENT_CHARACTER));
+        NewTask { id, ..NewTask::raw("", Box::default()) }
+    }
+}
+
+#[inline]
+fn text_of(fields: &Fields, field: Field) -> Result<Option<String>, Invalid> {
+    fields.get(field).map_or(Ok(None), |value| scalar(field.name(), Some(value)))
+}
+
+fn executor(fields: &Fields) -> Result<String, Invalid> {
+    if let Some(executor) = text_of(fields, Field::Executor)? {
+        return Ok(executor);
+    }
+    let mut found: Option<(&str, String)> = None;
+    for Respelt { spelling, value, .. } in fields.other_spellings(Field::Executor) {
+        let Some(executor) = scalar(spelling, Some(value))? else { continue };
+        if let Some((earlier, _)) = found.filter(|(_, earlier)| *earlier != executor) {
+            return Err(Invalid(format!("{earlier} and {spelling} name different executors")));
+        }
+        found = Some((spelling, executor));
+    }
+    found.map(|(_, executor)| executor).ok_or_else(|| Invalid("the message has no triggerExecutor".into()))
+}
+
+/// What takes the place of a missing `param`: `Param` if there is one, or else `params`. A value that is too large for a
+/// `param` is left in the message, where the guest can still read it.
+fn respelt_param<'f, 'a>(fields: &'f Fields<'a>) -> Option<&'f Respelt<'a>> {
+    let nearest = fields.other_spellings(Field::Param).min_by_key(|param| param.spelling.len());
+    nearest.filter(|param| param.value.get().len() <= MAX_JSON_BYTES)
+}
+
+fn oddities(fields: &Fields) -> Vec<Oddity> {
+    let mut oddities = Vec::new();
+    for Respelt { field, spelling, .. } in &fields.respelt {
+        let is_read = match field {
+            Field::Executor => true,
+            Field::Param => respelt_param(fields).is_some_and(|param| param.spelling == *spelling),
+            _ => false,
+        };
+        // Beside the field's own name, another spelling is plainly the producer's own field.
+        if !is_read && fields.get(*field).is_none() {
+            oddities.push(Oddity::Unread { spelling: spelling.clone(), resembles: *field });
+        }
+    }
+    for field in [Field::TaskId, Field::Group] {
+        if fields.get(field).is_some_and(has_point_or_exponent) {
+            oddities.push(Oddity::NotWhole(field));
+        }
+    }
+    oddities
 }
 
 /// A member as JSON.
@@ -136,10 +214,18 @@ fn not_json(error: serde_json::Error) -> Invalid {
     Invalid(format!("the member is not valid JSON: {error}"))
 }
 
-/// A string, or a number as it was written. An empty string counts as left out.
+fn is_number(json: &str) -> bool {
+    json.starts_with(|c: char| c == '-' || c.is_ascii_digit())
+}
+
+pub(super) fn has_point_or_exponent(value: &RawValue) -> bool {
+    is_number(value.get()) && value.get().contains(['.', 'e', 'E'])
+}
+
+/// A string, or a number as it was written. An empty string and `null` count as left out.
 pub(super) fn scalar(name: &str, value: Option<&RawValue>) -> Result<Option<String>, Invalid> {
-    let Some(json) = value.map(RawValue::get) else { return Ok(None) };
-    if json.starts_with(|c: char| c == '-' || c.is_ascii_digit()) {
+    let Some(json) = value.map(RawValue::get).filter(|json| *json != "null") else { return Ok(None) };
+    if is_number(json) {
         return Ok(Some(json.to_owned()));
     }
     let text: String = serde_json::from_str(json).map_err(|_| Invalid(format!("{name} must be a string")))?;

@@ -3,19 +3,24 @@
 pub mod attempt;
 pub mod cron;
 pub mod effects;
+pub mod file;
 mod key;
 pub mod limits;
 pub mod member;
+mod member_fields;
 mod new;
 pub mod report;
 pub mod request;
 mod stored;
 pub mod text;
 pub mod time;
+pub mod traceparent;
+mod written_time;
 
 pub use key::Key;
-pub use new::{NewTask, When, is_traceparent};
+pub use new::{NewTask, When};
 pub use stored::{Failure, State, Task};
+pub use traceparent::is_traceparent;
 
 /// The largest `param` or result.
 pub const MAX_JSON_BYTES: usize = 1 << 20;
@@ -41,10 +46,23 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// Checks an id that a stored task may have. [`check_new_id`] is stricter.
 pub fn check_id(id: &str) -> Result<(), Invalid> {
     check_length("id", id.len(), MAX_ID_BYTES)?;
     if id.chars().any(char::is_control) {
         return Err(Invalid(format!("the id {id:?} has a control character")));
+    }
+    Ok(())
+}
+
+/// Checks the id of a task that is being added, which people must be able to see and to name in a URL.
+pub fn check_new_id(id: &str) -> Result<(), Invalid> {
+    check_id(id)?;
+    if matches!(id, "." | "..") {
+        return Err(Invalid(format!("the id {id:?} cannot be part of a URL, where it means a directory: use another")));
+    }
+    if id.trim().is_empty() {
+        return Err(Invalid(format!("the id {id:?} is blank")));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 
 use super::time::{LAST_MS, check_duration};
-use super::{Invalid, MAX_ID_BYTES, MAX_JSON_BYTES, check_id, check_length, check_name};
+use super::{Invalid, MAX_ID_BYTES, MAX_JSON_BYTES, check_id, check_length, check_name, check_new_id, traceparent};
 
 /// When a task falls due, by Redis's clock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,13 +113,27 @@ impl NewTask {
         Self { replace: true, ..self }
     }
 
-    /// A W3C `traceparent`, whose trace each attempt continues.
+    /// A W3C `traceparent`, whose trace each attempt continues. One that names no trace, such as the zeros of a tracer
+    /// that is switched off, is left out.
     pub fn traceparent(self, traceparent: impl Into<String>) -> Self {
-        Self { traceparent: Some(traceparent.into()), ..self }
+        let text = traceparent.into();
+        // Malformed text is kept for `check` to refuse.
+        Self { traceparent: traceparent::read(&text).unwrap_or(Some(text)), ..self }
     }
 
     /// Says why ondue would refuse the task.
     pub fn check(&self) -> Result<(), Invalid> {
+        self.id.as_deref().map_or(Ok(()), check_new_id)?;
+        if let Some(text) = &self.traceparent {
+            traceparent::read(text)?;
+            check_length("traceparent", text.len(), traceparent::MAX_BYTES)?;
+        }
+        self.check_runnable()
+    }
+
+    /// The rules that hold for a member of the sorted set too. Its producer gets no answer, so a member is refused only
+    /// if it cannot be stored and run.
+    pub(super) fn check_runnable(&self) -> Result<(), Invalid> {
         check_name("executor", &self.executor)?;
         check_length("param", self.param.get().len(), MAX_JSON_BYTES)?;
         self.when.check()?;
@@ -133,15 +147,6 @@ impl NewTask {
         if self.expires.is_some_and(|after| after.is_zero()) {
             return Err(Invalid("expires must be more than zero".into()));
         }
-        if let Some(text) = self.traceparent.as_deref().filter(|text| !is_traceparent(text)) {
-            let text = super::text::clip(text, 80);
-            return Err(Invalid(format!("the traceparent {text:?} is not of the form 00-<32 hex>-<16 hex>-<2 hex>")));
-        }
         self.expires.map_or(Ok(()), check_duration)
     }
-}
-
-pub fn is_traceparent(text: &str) -> bool {
-    let is_hex = |part: &str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-    text.split('-').map(str::len).eq([2, 32, 16, 2]) && text.split('-').all(is_hex)
 }

@@ -4,9 +4,10 @@ use jiff::tz::TimeZone;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::member::scalar;
+use super::member::{has_point_or_exponent, scalar};
+use super::text::clip;
 use super::time::{parse_duration, parse_time, parse_zone};
-use super::{Invalid, NewTask, When};
+use super::{Invalid, NewTask, When, traceparent};
 
 /// The largest `param`, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = super::MAX_JSON_BYTES + (16 << 10);
@@ -30,7 +31,7 @@ pub struct TaskRequest<'a> {
     #[cfg_attr(feature = "daemon", schema(value_type = Option<StringOrNumber>))]
     at: Option<&'a RawValue>,
     tz: Option<String>,
-    /// Your own key for the task.
+    /// Your own key for the task. A number has no point or exponent.
     #[cfg_attr(feature = "daemon", schema(value_type = Option<StringOrNumber>))]
     id: Option<&'a RawValue>,
     /// An executor runs a group's tasks in due order.
@@ -66,29 +67,39 @@ pub struct Defaults {
 impl Defaults {
     pub fn task(&self, executor: String, param: Box<RawValue>, id: Option<String>) -> NewTask {
         let Self { when, group, expires, replace, traceparent, .. } = self.clone();
-        NewTask {
-            when: when.unwrap_or(When::NOW),
-            id,
-            group,
-            expires,
-            replace,
-            traceparent,
-            ..NewTask::raw(executor, param)
+        let task =
+            NewTask { when: when.unwrap_or(When::NOW), id, group, expires, replace, ..NewTask::raw(executor, param) };
+        match traceparent {
+            Some(text) => task.traceparent(text),
+            None => task,
         }
     }
 }
 
 impl<'a> TaskRequest<'a> {
     pub fn parse(json: &'a str) -> Result<Self, Invalid> {
+        Self::parse_from_line(json, 1)
+    }
+
+    /// For text that starts on this line of a file. An error on a later line names that line of the file.
+    pub(super) fn parse_from_line(json: &'a str, first_line: u64) -> Result<Self, Invalid> {
         // Serde would also take the fields as an array.
         if !json.trim_start().starts_with('{') {
             return Err(Invalid(r#"a task must be one JSON object, like {"executor": "echo", "param": 1}"#.into()));
         }
-        serde_json::from_str(json)
-            .map_err(|error| Invalid(error.to_string().replace(" at line 1 column ", " at column ")))
+        serde_json::from_str(json).map_err(|error| {
+            let (message, line, column) = (error.to_string(), error.line() as u64, error.column());
+            Invalid(match message.strip_suffix(&format!(" at line {line} column {column}")) {
+                Some(cause) if line == 1 => format!("{cause} at column {column}"),
+                Some(cause) => format!("{cause} at line {} column {column}", first_line + line - 1),
+                None => message,
+            })
+        })
     }
 
     pub fn into_task(self, defaults: &Defaults) -> Result<NewTask, Invalid> {
+        check_whole("id", self.id)?;
+        check_whole("group", self.group)?;
         let mut task =
             defaults.task(self.executor, self.param.unwrap_or(RawValue::NULL).to_owned(), given("id", self.id)?);
         let (delay, at) = (given("in", self.delay)?, given("at", self.at)?);
@@ -100,7 +111,9 @@ impl<'a> TaskRequest<'a> {
             .transpose()?
             .or(task.expires);
         task.replace = self.replace.unwrap_or(task.replace);
-        task.traceparent = self.traceparent.or(task.traceparent);
+        if let Some(text) = &self.traceparent {
+            task.traceparent = traceparent::read(text)?.or(task.traceparent);
+        }
         task.check()?;
         Ok(task)
     }
@@ -109,6 +122,17 @@ impl<'a> TaskRequest<'a> {
 /// An empty time would run a task now, and an empty id would lose its protection against repeats.
 pub fn given(name: &str, value: Option<&RawValue>) -> Result<Option<String>, Invalid> {
     value.map(|_| scalar(name, value)?.ok_or_else(|| Invalid(format!("{name} is empty")))).transpose()
+}
+
+/// Pandas and spreadsheets write 1001 as `1001.0`, which is another key, and round long numbers to `1.89e18`.
+fn check_whole(name: &str, value: Option<&RawValue>) -> Result<(), Invalid> {
+    match value.filter(|value| has_point_or_exponent(value)) {
+        Some(number) => Err(Invalid(format!(
+            "the {name} {} is a number with a point or an exponent: write it as a whole number, or as a string",
+            clip(number.get(), 80)
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn named<T>(field: &str, result: Result<T, Invalid>) -> Result<T, Invalid> {

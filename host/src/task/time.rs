@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use jiff::civil::DateTime;
-use jiff::tz::{AmbiguousOffset, TimeZone};
+use jiff::tz::{AmbiguousOffset, TimeZone, TimeZoneDatabase};
 use jiff::{Span, SpanRelativeTo, Timestamp, ZonedDateTime};
 
-use super::Invalid;
 use super::text::clip;
+use super::{Invalid, written_time};
 
 /// Epoch numbers from here up are milliseconds: as seconds they would be past the year 5138.
 pub const MILLIS_FROM: f64 = 1e11;
@@ -40,7 +39,7 @@ pub fn epoch_to_ms(number: f64) -> u64 {
     (ms - 0.0009).ceil() as u64
 }
 
-/// Reads `90s`, `1h30m` or `2 days`. A day is 24 hours.
+/// Reads `90s`, `1h30m`, `2 days` or `1.5d`. A day is 24 hours.
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     let text = text.trim();
     let invalid = |why: &str| Invalid(format!("{:?} is not a duration: {why}", clip(text, 80)));
@@ -58,22 +57,58 @@ pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     if has_capital_m && !text.starts_with('P') {
         return Err(invalid("write m for minutes, or give days for months"));
     }
-    let span: Span = text.to_lowercase().parse().map_err(|_| invalid("write it like 90s, 1h30m or 2 days"))?;
-    let duration = span
-        .to_duration(SpanRelativeTo::days_are_24_hours())
-        .map_err(|_| invalid("months and years vary in length, so give days or a date"))?;
-    let duration = duration.try_into().map_err(|_| invalid("it is negative"))?;
+    let lower_case = text.to_lowercase();
+    let duration = match lower_case.parse() {
+        Ok(span) => length_of(span),
+        Err(_) if text.contains('.') => sum_with_fractions(&lower_case),
+        Err(_) => Err(DURATION_FORMS),
+    };
+    let duration = duration.map_err(invalid)?;
     check_duration(duration)?;
     Ok(duration)
 }
 
+const DURATION_FORMS: &str = "write it like 90s, 1h30m or 2 days";
+
+fn length_of(span: Span) -> Result<Duration, &'static str> {
+    let duration = span
+        .to_duration(SpanRelativeTo::days_are_24_hours())
+        .map_err(|_| "months and years vary in length, so give days or a date")?;
+    duration.try_into().map_err(|_| "it is negative")
+}
+
+/// Adds up numbers and their units, as in `1.5d 2h`. Jiff takes a fraction only in the last part, and none of a day.
+fn sum_with_fractions(text: &str) -> Result<Duration, &'static str> {
+    // ISO 8601's `P1.5D`. There an `M` is a month.
+    let mut rest = text.strip_prefix('p').filter(|rest| !rest.contains('m')).unwrap_or(text);
+    let is_of_number = |c: char| c.is_ascii_digit() || c == '.';
+    let mut sum = Duration::ZERO;
+    while !rest.is_empty() {
+        let (number, after) = rest.split_at(rest.find(|c| !is_of_number(c)).ok_or(DURATION_FORMS)?);
+        let (unit, after) = after.split_at(after.find(is_of_number).unwrap_or(after.len()));
+        let unit = unit.trim().trim_end_matches(',');
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        // In whole numbers, since a float would make 1.1 days a little more or less than 26.4 hours.
+        let digits: u64 = [whole, fraction].concat().parse().map_err(|_| DURATION_FORMS)?;
+        let divisor = 10_u128.checked_pow(fraction.len() as u32).ok_or(DURATION_FORMS)?;
+        let unit = length_of(format!("1{unit}").parse().map_err(|_| DURATION_FORMS)?)?;
+        let nanos = unit.as_nanos().saturating_mul(digits.into()).div_ceil(divisor);
+        sum = sum.saturating_add(Duration::from_nanos(nanos.try_into().map_err(|_| "it is over 100 years")?));
+        rest = after;
+    }
+    Ok(sum)
+}
+
+/// The system's rules come first, since they are updated when a law changes. The copy in the binary has the old names
+/// too, such as `Asia/Calcutta`, which browsers still send and many systems leave out.
 pub fn parse_zone(name: &str) -> Result<TimeZone, Invalid> {
-    TimeZone::get(name.trim()).map_err(|_| {
+    TimeZone::get(name.trim()).or_else(|_| TimeZoneDatabase::bundled().get(name.trim())).map_err(|_| {
         Invalid(format!("{:?} is not a time zone: use an IANA name such as Asia/Shanghai", clip(name, 80)))
     })
 }
 
-/// Reads RFC 3339, epoch seconds or milliseconds, or a date and time on the clocks of `zone` if there is one.
+/// Reads epoch seconds or milliseconds, or a date and time. Unless the text names a zone or an offset, that time is on
+/// the clocks of `zone`.
 pub fn parse_time(text: &str, zone: Option<&TimeZone>) -> Result<u64, Invalid> {
     let text = text.trim();
     let invalid = |why: &str| Invalid(format!("{:?} is not a usable time: {why}", clip(text, 80)));
@@ -89,21 +124,11 @@ pub fn parse_time(text: &str, zone: Option<&TimeZone>) -> Result<u64, Invalid> {
             _ => Err(invalid("give epoch seconds or milliseconds, not micro- or nanoseconds")),
         };
     }
-    // As people and `date` write them: `9:00`, and a space before the offset.
-    let padded = match text.split_once(' ') {
-        Some((date, time)) if time.find(':') == Some(1) => format!("{date} 0{time}"),
-        _ => text.to_owned(),
-    };
-    let text = padded.replace(" +", "+").replace(" -", "-");
     let timestamp = match text.parse::<Timestamp>() {
         Ok(timestamp) => timestamp,
-        Err(_) if text.ends_with(']') => {
-            text.parse::<ZonedDateTime>().map_err(|error| invalid(&error.to_string()))?.timestamp()
-        }
         Err(_) => {
-            let forms =
-                "write it like 2027-03-01T09:00:00+08:00 or 2027-03-01 09:00, or as epoch seconds or milliseconds";
-            let local: DateTime = text.parse().map_err(|_| invalid(forms))?;
+            let (local, own_zone) = written_time::read(text).map_err(|why| invalid(&why))?;
+            let zone = own_zone.as_ref().or(zone);
             let zone = zone.ok_or_else(|| invalid("it has no offset, so add one such as Z, or give tz"))?;
             let candidates = zone.to_ambiguous_timestamp(local);
             match candidates.offset() {
@@ -111,7 +136,9 @@ pub fn parse_time(text: &str, zone: Option<&TimeZone>) -> Result<u64, Invalid> {
                 AmbiguousOffset::Fold { before, after } => {
                     return Err(invalid(&format!("it happens twice in this zone; add the offset {before} or {after}")));
                 }
-                AmbiguousOffset::Unambiguous { .. } => candidates.compatible().map_err(|_| invalid(forms))?,
+                AmbiguousOffset::Unambiguous { .. } => {
+                    candidates.compatible().map_err(|_| invalid(written_time::FORMS))?
+                }
             }
         }
     };

@@ -1,6 +1,7 @@
 //! The loop that reads due members of the producers' sorted set, first due first, and gives them to the claimer to take
 //! in with its next call. They never wait for room to run.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::Worker;
 use crate::clock::WakeUp;
 use crate::queue::intake::DueMember;
 use crate::queue::{self, BATCH_BYTES, BATCH_TASKS, Error, Scope, persist};
+use crate::task::member::Oddity;
 
 /// A member's size is unknown until it is read, so reads start with this many, and grow fourfold while members are small.
 const FIRST_READ: usize = 8;
@@ -18,6 +20,8 @@ const READ_AHEAD_MS: u64 = 1;
 
 /// After Redis has refused to take members. Claims go on meanwhile.
 const AFTER_REFUSAL: Duration = Duration::from_millis(500);
+/// Far more than real producers have. The limit keeps generated spellings from filling the memory and the log.
+const MOST_ODDITIES_LOGGED: usize = 100;
 
 /// Members to take in, and where to send them back with what [`Queue::take_and_claim`](crate::Queue) said of them.
 pub(super) struct Delivery {
@@ -32,11 +36,19 @@ pub(super) struct Intake {
     next_read: usize,
     /// The refusal that was last logged.
     refusal: Option<Error>,
+    logged_oddities: BTreeSet<Oddity>,
 }
 
 impl Intake {
     pub fn new(worker: &Arc<Worker>, wake_up: Arc<WakeUp>, claimer: mpsc::Sender<Delivery>) -> Self {
-        Self { worker: worker.clone(), wake_up, claimer, next_read: FIRST_READ, refusal: None }
+        Self {
+            worker: worker.clone(),
+            wake_up,
+            claimer,
+            next_read: FIRST_READ,
+            refusal: None,
+            logged_oddities: BTreeSet::new(),
+        }
     }
 
     pub async fn run(mut self) -> queue::Result<()> {
@@ -45,6 +57,7 @@ impl Intake {
             // The watcher wakes it again after the hold.
             if !self.worker.is_held(Scope::Intake) {
                 let members = self.read().await?;
+                self.log_new_oddities(&members);
                 self.take(members).await;
             }
         }
@@ -58,6 +71,18 @@ impl Intake {
         let largest = due.members.iter().map(DueMember::size).max().unwrap_or(0);
         self.next_read = (due.members.len() * 4).clamp(FIRST_READ, BATCH_TASKS).min(BATCH_BYTES.div_ceil(largest + 1));
         Ok(due.members)
+    }
+
+    fn log_new_oddities(&mut self, members: &[DueMember]) {
+        let (queue, logged) = (self.worker.queue.name(), &mut self.logged_oddities);
+        for DueMember { executor, oddities, .. } in members {
+            for oddity in oddities {
+                if logged.len() < MOST_ODDITIES_LOGGED && !logged.contains(oddity) {
+                    logged.insert(oddity.clone());
+                    tracing::warn!(queue, executor, "a member has {oddity}. Later ones like it are not logged");
+                }
+            }
+        }
     }
 
     /// Has each member taken when it is due. Any that are left over are read again.

@@ -5,34 +5,86 @@ use std::sync::OnceLock;
 
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span as _, SpanKind, Status, Tracer, TracerProvider};
-use opentelemetry::{Context, KeyValue};
+use opentelemetry::{Context, Key, KeyValue};
+use opentelemetry_otlp::{Protocol, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, Span};
 
 use crate::task::attempt::{Attempt, End, Outcome};
+use crate::task::traceparent;
 
 static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
-/// Exports over OTLP/HTTP if the standard variables name an endpoint. Call it outside any async runtime, and shut the
-/// result down to send the last spans.
+/// Exports over OTLP/HTTP if the standard variables ask for that. Call it outside any async runtime, and shut the result
+/// down to send the last spans.
+///
+/// As OpenTelemetry specifies, a value that ondue does not have gets a warning and is then ignored.
 pub fn start() -> anyhow::Result<Option<SdkTracerProvider>> {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    if !is_set("OTEL_EXPORTER_OTLP_ENDPOINT") && !is_set("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") {
+    if is_disabled() || !is_export_wanted() {
         return Ok(None);
     }
+    warn_of_other_protocol();
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
-    let resource =
-        if is_set("OTEL_SERVICE_NAME") { Resource::builder() } else { Resource::builder().with_service_name("ondue") };
-    let provider = SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build();
+    let exporter =
+        opentelemetry_otlp::SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).build()?;
+    let service = service_name();
+    tracing::info!(service, "exporting traces over OTLP/HTTP");
+    let resource = Resource::builder().with_service_name(service).build();
+    let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
     TRACER.get_or_init(|| provider.tracer("ondue"));
     Ok(Some(provider))
+}
+
+/// An empty variable counts as not set.
+fn variable(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn is_disabled() -> bool {
+    let Some(value) = variable("OTEL_SDK_DISABLED") else { return false };
+    value.to_lowercase().parse().unwrap_or_else(|_| {
+        tracing::warn!("OTEL_SDK_DISABLED={value} is ignored: it must be true or false");
+        false
+    })
+}
+
+/// OpenTelemetry's default is to export to localhost, where most daemons have no collector. So ondue exports only if
+/// the exporter or an endpoint is named.
+fn is_export_wanted() -> bool {
+    let exporters = variable("OTEL_TRACES_EXPORTER").unwrap_or_default().to_lowercase();
+    let exporters: Vec<&str> = exporters.split(',').map(str::trim).collect();
+    for other in exporters.iter().filter(|name| !["otlp", "none", ""].contains(name)) {
+        tracing::warn!("{other} in OTEL_TRACES_EXPORTER is ignored: ondue has only otlp and none");
+    }
+    let endpoint = variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| variable("OTEL_EXPORTER_OTLP_ENDPOINT"));
+    !exporters.contains(&"none") && (exporters.contains(&"otlp") || endpoint.is_some())
+}
+
+fn warn_of_other_protocol() {
+    let names = ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"];
+    if let Some((name, protocol)) = names.into_iter().find_map(|name| Some((name, variable(name)?)))
+        && !protocol.eq_ignore_ascii_case("http/protobuf")
+    {
+        tracing::warn!(
+            "{name}={protocol} is ignored: ondue sends traces only as http/protobuf, so they arrive only if the \
+             endpoint takes that, as a collector does on port 4318 and not on 4317"
+        );
+    }
+}
+
+/// The SDK's own choice would let `OTEL_RESOURCE_ATTRIBUTES` override `OTEL_SERVICE_NAME`.
+fn service_name() -> String {
+    let attribute = || Some(EnvResourceDetector::new().detect().get(&Key::new("service.name"))?.to_string());
+    variable("OTEL_SERVICE_NAME").or_else(attribute).filter(|name| !name.is_empty()).unwrap_or_else(|| "ondue".into())
 }
 
 /// Leaves the attempt with the `traceparent` for its requests and follow-ups: the span's, or without an exporter
 /// the producer's.
 pub(super) fn begin(attempt: &mut Attempt) -> Option<Box<Span>> {
+    // An older client may have stored one that is not valid.
+    attempt.traceparent = attempt.traceparent.as_deref().and_then(traceparent::usable);
     let tracer = TRACER.get()?;
     let carrier: HashMap<String, String> =
         attempt.traceparent.take().map(|value| ("traceparent".into(), value)).into_iter().collect();

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use ondue::Member;
+use ondue::task::file::TaskFile;
 use ondue::task::request::{Defaults, TaskRequest};
-use ondue::task::time::{parse_duration, parse_time, parse_zone, rfc3339};
+use ondue::task::time::{parse_duration, parse_time, parse_zone, rfc3339, zoned};
+use ondue::task::traceparent;
 use proptest::prelude::*;
 use serde_json::value::RawValue;
 
@@ -73,9 +75,10 @@ proptest! {
                     // What it says of the task is what another reading of the same text finds.
                     let fields: BTreeMap<String, Box<RawValue>> = serde_json::from_str(&message.text).unwrap();
                     let text = |name: &str| Some(fields.get(name)?.get().trim_matches('"'));
-                    prop_assert_eq!(Some(message.task.executor.as_str()), text("triggerExecutor"));
+                    let any_case = |name: &str| fields.keys().find(|key| key.eq_ignore_ascii_case(name));
+                    prop_assert_eq!(Some(message.task.executor.as_str()), text(any_case("triggerExecutor").unwrap()));
                     prop_assert_eq!(message.task.id.as_deref(), text("taskId"));
-                    prop_assert_eq!(message.task.param.get(), fields.get("param").map_or("null", |param| param.get()));
+                    prop_assert_eq!(message.task.param.get(), any_case("param").map_or("null", |key| fields[key].get()));
                 }
                 Err(reason) => prop_assert!((1..2000).contains(&reason.0.len())),
             }
@@ -110,6 +113,83 @@ proptest! {
     fn a_duration_is_the_sum_of_its_parts(days in 0..400_u64, minutes in 0..500_u64, millis in 0..5000_u64) {
         let expected = ms(days * 86_400_000 + minutes * 60_000 + millis);
         prop_assert_eq!(parse_duration(&format!("{days} days {minutes}m{millis}ms")), Ok(expected));
+    }
+
+    #[test]
+    fn a_fraction_of_a_day_is_exact(thousandths in 0..400_000_u64, unit in "d| days?|D", hours in 0..50_u64) {
+        let text = format!("{}.{:03}{unit} {hours}h", thousandths / 1000, thousandths % 1000);
+        prop_assert_eq!(parse_duration(&text), Ok(ms(thousandths * 86_400 + hours * 3_600_000)));
+    }
+
+    #[test]
+    fn a_time_with_an_offset_reads_back_the_same_in_each_form(
+        seconds in 500_000_000..7_000_000_000_u64,
+        zone in "UTC|Asia/Kathmandu|Asia/Shanghai|America/Chicago|America/St_Johns|Australia/Lord_Howe",
+        form in prop::sample::select(&[
+            "%Y-%m-%d %H:%M:%S %z %Z",
+            "%Y-%m-%d %-H:%M:%S%:z",
+            "%a, %d %b %Y %H:%M:%S %z (%Z)",
+            "%a %b %d %Y %H:%M:%S GMT%z (Some Standard Time)",
+            "%a %b %e %H:%M:%S %Y %z",
+            "%b %-d, %Y, %-I:%M:%S %p %:z",
+            "%Y/%m/%d %I:%M:%S %P %z",
+        ][..]),
+    ) {
+        let text = zoned(seconds * 1000, &parse_zone(&zone).unwrap()).strftime(form).to_string();
+        prop_assert_eq!(parse_time(&text, parse_zone("Europe/Berlin").ok().as_ref()), Ok(seconds * 1000), "{}", text);
+    }
+
+    #[test]
+    fn no_words_after_a_time_of_day_make_it_fall_back_to_the_default_zone(
+        text in "(2027-03-01|Mon, 1 Mar 2027) 9:00( (UTC|GMT\\+0800|[-+]0[0-9]00|[A-Z]{3,4}|Asia/Tokyo|\\([a-zé]{0,3}\\)|[é:/+]|m=1)){1,3}",
+    ) {
+        let [here, there] = ["Europe/Berlin", "America/Lima"].map(|zone| parse_time(&text, parse_zone(zone).ok().as_ref()));
+        prop_assert!(here == there || text.contains("9:00 m="), "{}", text);
+    }
+
+    #[test]
+    fn a_task_file_gives_each_param_and_line_however_it_is_laid_out_and_read(
+        tasks in prop::collection::vec((json_text(), "( |\n|\r\n|\n\n\t)?", "\n|\r\n|\n \n"), 0..5),
+        buffer_bytes in 1..200_usize,
+    ) {
+        let (mut text, mut expected) = (String::new(), Vec::new());
+        for (param, gap, end) in tasks {
+            expected.push((text.matches('\n').count() as u64 + 1, param.clone()));
+            text += &format!(r#"{{{gap}"param":{gap}{param}{gap},"executor":"e"{gap}}}{end}"#);
+        }
+        let mut file = TaskFile::new(std::io::BufReader::with_capacity(buffer_bytes, text.as_bytes()), Defaults::default());
+        let read = std::iter::from_fn(|| file.next_task(&mut || {}));
+        prop_assert_eq!(read.map(|(line, task)| (line, task.unwrap().param.get().to_owned())).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn a_field_beside_those_of_a_member_changes_nothing_of_its_task(
+        name in "(?i)params?|trigger[-_]?executor|task[-_]?id|group|expires|unique[-_]?key|[a-z]{1,8}",
+        value in json_text(),
+        comes_first in any::<bool>(),
+    ) {
+        prop_assume!(!["param", "triggerExecutor", "taskId", "group", "expires", "uniqueKey", "topic"].contains(&name.as_str()));
+        let (usual, own) = (r#""triggerExecutor":"e","param":1"#, format!(r#""{name}":{value}"#));
+        let member = if comes_first { format!("{{{own},{usual}}}") } else { format!("{{{usual},{own}}}") };
+        let task = decode(member.into()).unwrap().task;
+        prop_assert_eq!((&*task.executor, task.param.get(), task.id, task.group, task.expires), ("e", "1", None, None, None));
+    }
+
+    #[test]
+    fn a_traceparent_that_is_passed_on_is_valid_and_names_the_same_span(
+        text in "(00|01|ff|0F)-(0{32}|[0-9a-f]{31,32}|[0-9A-F]{32})-(0{16}|[0-9a-f]{16,17})-[0-9a-g]{2}(-.{0,3}|.)?|\\PC{0,60}",
+    ) {
+        let parts: Vec<&str> = text.trim_ascii().split('-').collect();
+        let number = |at: usize, digits: usize| {
+            let part = parts.get(at).filter(|part| part.len() == digits && **part == part.to_lowercase())?;
+            u128::from_str_radix(part, 16).ok()
+        };
+        let expected = match (number(0, 2), number(1, 32), number(2, 16), number(3, 2)) {
+            (Some(0), Some(1..), Some(1..), Some(_)) if parts.len() == 4 => Some(parts.join("-")),
+            (Some(1..255), Some(1..), Some(1..), Some(flags)) => Some(format!("00-{}-{}-0{}", parts[1], parts[2], flags & 1)),
+            _ => None,
+        };
+        prop_assert_eq!(traceparent::usable(&text), expected);
     }
 
     /// The oracle walks the wall clock minute by minute through both changes of 2027.

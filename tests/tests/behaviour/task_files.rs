@@ -42,7 +42,7 @@ fn a_bad_line_is_named_with_exactly_what_was_and_was_not_added() {
         (br#"{"executor": "echo", "in": 30}"#, "in: \"30\" is not a duration"),
         (br#"{"executor": "echo", "in": "1s", "at": 4076010000}"#, "not both"),
         (br#"{"executor": "echo", "at": ""}"#, "at is empty"),
-        (br#"{"executor": "echo""#, "EOF"),
+        (br#"{"executor": "echo""#, "expected `,` or `}` at line 603 column 1"),
         (br#"[{"executor": "echo"}]"#, "one JSON object"),
         (b"{\"executor\": \"echo\", \"param\": \"caf\xe9\"}", "not UTF-8"),
         (long.as_bytes(), "too long"),
@@ -58,6 +58,50 @@ fn a_bad_line_is_named_with_exactly_what_was_and_was_not_added() {
         );
         assert_eq!((output.stdout.lines().count(), world.stats().counts.scheduled), (600, 600 * (round as u64 + 1)));
     }
+}
+
+#[test]
+fn indented_objects_are_read_and_their_params_arrive_as_written() {
+    let world = World::default();
+    let param = "{\n    \"n\": 1.50,\n\n    \"s\": \"}\\\"\"\n  }";
+    let indented = format!("{{\n  \"executor\": \"e\",\n  \"id\": \"a\",\n  \"param\": {param}\n}}\n");
+    let file = [&indented, "{\"executor\": \"e\", \"id\": \"b\"}\n", "{\"id\": \"a\",\n\"executor\": \"e\"}"].concat();
+    let output = Output::of(&mut world.command(&["add", "--file", "-"]), file.as_bytes()).exits(3);
+    assert_eq!((output.stdout.as_str(), world.show("a").param.get()), ("a\nb\n", param));
+    assert_has!(output.stderr, "<stdin>:11: exists");
+}
+
+#[test]
+fn a_mistake_in_an_indented_object_is_named_by_its_line_in_the_file() {
+    let world = World::default();
+    let endless = format!("{{\n\"param\": [\n{}", "1,\n".repeat(1 << 20));
+    for (bad, causes) in [
+        ("{\n  \"executor\": \"e\",\n  \"dealy\": 1\n}\n", ["unknown field `dealy`", "at line 6 column 9"]),
+        ("{\n  \"executor\": \"e\"\n  \"id\": 1\n}\n", ["expected `,` or `}`", "at line 6 column 3"]),
+        ("{\n  \"executor\": \"e\"\n},\n", ["trailing characters", "at line 6 column 2"]),
+        ("{\n  \"executor\": \"e\"\n", ["EOF", "at line 5"]),
+        ("[\n  {\n", ["not an array", "jq '.[]'"]),
+        (&endless, ["too long", "1 MiB"]),
+    ] {
+        world.write("tasks.json", ["{\n  \"executor\": \"e\"\n}\n", bad].concat());
+        let stderr = world.ondue(&["add", "--file", "tasks.json"]).exits(1).stderr;
+        assert_has!(stderr, "tasks.json:4: ", causes[0], causes[1], "added 1 task; line 4 and all after it were not");
+    }
+}
+
+#[test]
+fn a_task_does_not_wait_for_the_end_of_the_indented_object_after_it() {
+    let world = World::default();
+    let mut add = Process::spawn(
+        world.command(&["add", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()),
+    );
+    let mut pipe = add.0.stdin.take().unwrap();
+    pipe.write_all(b"{\n  \"executor\": \"e\"\n}\n{\n  \"executor\": \"e\"\n").unwrap();
+    world.wait_for_counts(|counts| counts.scheduled == 1);
+    pipe.write_all(b"}\n").unwrap();
+    world.wait_for_counts(|counts| counts.scheduled == 2);
+    drop(pipe);
+    assert!(add.wait().success());
 }
 
 #[test]

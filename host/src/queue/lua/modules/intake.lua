@@ -51,12 +51,16 @@ function intake.take(request)
   for i, score in ipairs(store.call('ZMSCORE', keys.incoming, unpack(ARGV, members + 1, members + #ids))) do
     if score == scores[i] and times[i] <= now then
       local id, header, member = ids[i], ARGV[headers + i], ARGV[members + i]
-      if errors[i] then
-        tasks.reject(id, header, member, times[i], 'dead', errors[i])
+      if taken[id] and errors[i] then
+        tasks.reject(spare_ids[i], header, member, times[i], 'dead', errors[i] .. '; its id ' .. id .. ' was taken')
       elseif taken[id] then
         tasks.reject(spare_ids[i], header, member, times[i], 'cancelled', 'duplicate: the id ' .. id .. ' was taken')
       else
-        tasks.schedule(id, header, member, times[i])
+        if errors[i] then
+          tasks.reject(id, header, member, times[i], 'dead', errors[i])
+        else
+          tasks.schedule(id, header, member, times[i])
+        end
         if spare_ids[i] then
           taken[id] = true
         end
