@@ -1,6 +1,10 @@
 //! An HTTP server on loopback that records requests. The path says how it answers:
 //! `/status/<code>` with the query's pairs as headers, `/slow/<ms>`, `/gate` once the gate is open, `/bytes/<count>`,
 //! `/drip` for ever; anything else with 200 and `ok`.
+//!
+//! For a receiver that misbehaves: `/cut-short/<code>` breaks off its body, `/stalled/<code>` never sends its body,
+//! `/quote/<code>` quotes the request's `Authorization` many times, `/busy/<Retry-After>` answers 429, and
+//! `/first/<code>` gives that status only to the first request with each `Idempotency-Key`.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -151,6 +155,30 @@ async fn answer(
             let pairs = uri.query().unwrap_or_default().split('&').filter_map(|pair| pair.split_once('='));
             response =
                 pairs.fold(response.status(number as u16), |response, (name, value)| response.header(name, value));
+        }
+        "cut-short" | "stalled" => {
+            let is_cut = kind == "cut-short";
+            let end = futures_util::stream::once(async move {
+                // The pause lets the status go out before the connection breaks.
+                tokio::time::sleep(if is_cut { ms(20) } else { std::time::Duration::MAX }).await;
+                Err::<&str, _>(std::io::Error::other("cut short"))
+            });
+            return response.status(number as u16).header("content-length", 100).body(Body::from_stream(end)).unwrap();
+        }
+        "quote" => {
+            let quote = shared.seen.lock().unwrap().requests.last().unwrap().header("authorization").repeat(200);
+            return response.status(number as u16).body(quote.into()).unwrap();
+        }
+        "busy" => {
+            let wait = uri.path().split('/').nth(2).unwrap_or_default().replace("%20", " ");
+            response = response.status(429).header("retry-after", wait);
+        }
+        "first" => {
+            let seen = shared.seen.lock().unwrap();
+            let keys: Vec<&str> = seen.requests.iter().map(|request| request.header("idempotency-key")).collect();
+            if keys.split_last().is_some_and(|(this, earlier)| !earlier.contains(this)) {
+                response = response.status(number as u16);
+            }
         }
         "slow" => tokio::time::sleep(ms(number)).await,
         "gate" => _ = shared.gate.subscribe().wait_for(|open| *open).await,

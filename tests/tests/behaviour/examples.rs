@@ -1,78 +1,11 @@
-//! The ready-made plugins, deployed as a user would.
-
-use data_encoding::BASE64;
-use hmac::{Hmac, KeyInit, Mac};
-use ondue_tests::mock::Request;
+//! The ready-made plugins, deployed as a user would. What only `webhook` does is in its own file.
 
 use crate::prelude::*;
-
-#[track_caller]
-fn assert_signed(request: &Request, key: &[u8]) {
-    let signed = format!("{}.{}.{}", request.header("webhook-id"), request.header("webhook-timestamp"), request.text());
-    let mac = Hmac::<sha2::Sha256>::new_from_slice(key).unwrap().chain_update(signed).finalize().into_bytes();
-    assert_eq!(request.header("webhook-signature"), format!("v1,{}", BASE64.encode(&mac)));
-    assert!(request.header("webhook-timestamp").parse::<u64>().unwrap().abs_diff(now_ms() / 1000) < 120);
-}
-
-fn webhook_to(mock: &Mock, manifest: &str) -> (World, ondue_tests::Daemon) {
-    let world = World::default();
-    world.write("key", format!("whsec_{}\n", BASE64.encode(b"the shop's key")));
-    world.write("keys/acme", format!("whsec_{}", BASE64.encode(b"acme's key")));
-    world.plugin("webhook", "webhook", &format!("{}attempts = 2\nbackoff = \"10ms\"\n{manifest}", mock.grant()));
-    let daemon = world.daemon(&[]);
-    (world, daemon)
-}
-
-#[test]
-fn webhook_posts_the_param_signed_and_with_one_key_for_all_attempts() {
-    let mock = Mock::default();
-    let manifest =
-        format!("[config]\nurl = \"{}\"\n[secrets]\nsigning_key = {{ file = \"../key\" }}", mock.url("/status/503"));
-    let (world, _daemon) = webhook_to(&mock, &manifest);
-    let param = r#"{"order": 1893456789012345679}"#;
-    let task = world.wait_for(world.ondue(&["add", "webhook", param]).stdout.trim(), State::Dead);
-    assert_has!(error(&task), "HTTP 503");
-    assert_eq!(mock.bodies(), [param; 2]);
-    for request in mock.requests() {
-        assert_eq!(Some(request.header("idempotency-key")), task.idempotency_key.as_deref());
-        assert_eq!((request.method.as_str(), request.header("content-type")), ("POST", "application/json"));
-        assert_signed(&request, b"the shop's key");
-    }
-}
-
-#[test]
-fn webhook_serves_many_tenants_and_retries_only_what_may_pass() {
-    let (mock, closed) = (Mock::default(), ondue_tests::process::free_port());
-    let (world, _daemon) = webhook_to(&mock, "[secrets]\nsigning_key = { dir = \"../keys\" }");
-    let to = |path: &str| task("webhook", json!({ "url": mock.url(path), "key": "acme", "body": { "a": 1 } }));
-    world.run(to("/status/204"), State::Done);
-    assert_eq!(mock.bodies(), [r#"{"a":1}"#]);
-    assert_signed(&mock.requests()[0], b"acme's key");
-    let keyless = world.run(task("webhook", json!({ "url": mock.url("/"), "body": 1 })), State::Dead);
-    assert_has!(error(&keyless), "signing_key is a directory");
-    assert_eq!(mock.requests().len(), 1);
-
-    for (status, attempts) in [(408, 2), (429, 2), (500, 2), (301, 1), (400, 1), (404, 1)] {
-        assert_eq!(world.run(to(&format!("/status/{status}")), State::Dead).attempts, attempts, "{status}");
-    }
-    let throttled = world.wait_until(&world.add(to("/status/429?retry-after=120")), |task| task.error.is_some());
-    assert_eq!(throttled.due_ms - throttled.failures[0].at_ms, 120_001);
-    assert_has!(error(&world.run(task("webhook", json!({ "order": 1 })), State::Dead)), "{url, key, body}");
-
-    let unreachable = format!("http://127.0.0.1:{closed}");
-    let manifest = format!(
-        "component = \"webhook.wasm\"\nattempts = 2\nbackoff = \"1ms\"\nallow_http = [\"{unreachable}\"]\n[config]\nurl = \"{unreachable}\""
-    );
-    world.write("plugins/down.toml", manifest);
-    let refused = world.run(task("down", json!(1)), State::Dead);
-    assert_eq!(refused.attempts, 2);
-    assert_has!(error(&refused), "Connection refused");
-}
 
 #[test]
 fn order_cancel_makes_one_conditional_request() {
     let (world, mock) = (World::default(), Mock::default());
-    for (executor, path) in [("unpaid", ""), ("paid", "/status/409")] {
+    for (executor, path) in [("unpaid", ""), ("paid", "/status/412")] {
         world.plugin(executor, "order-cancel", &format!("{}[config]\nurl = \"{}\"", mock.grant(), mock.url(path)));
     }
     let _daemon = world.daemon(&[]);
@@ -82,6 +15,152 @@ fn order_cancel_makes_one_conditional_request() {
         (mock.requests()[0].path.as_str(), mock.bodies()),
         ("/orders/123/cancel", vec![r#"{"if_status":"unpaid"}"#.to_owned(); 2])
     );
+}
+
+#[test]
+fn order_cancel_does_not_take_a_request_that_is_still_running_for_a_payment() {
+    let (world, mock) = (World::default(), Mock::default());
+    world.plugin("cancel", "order-cancel", &calling(&mock, "/first/409", ""));
+    let _daemon = world.daemon(&[]);
+    let task = world.run(task("cancel", json!({ "order": 123 })), State::Done);
+    assert_eq!((result(&task), task.attempts), (json!({ "cancelled": true }), 2));
+}
+
+/// The two plugins that call a service, and that must read its replies alike.
+const CALLERS: [&str; 2] = ["webhook", "order-cancel"];
+
+/// A manifest with two attempts, for a plugin that calls this path. `more` goes on from within `[config]`.
+pub fn calling(mock: &Mock, path: &str, more: &str) -> String {
+    format!("{}attempts = 2\nbackoff = \"10ms\"\n[config]\nurl = \"{}\"\n{more}", mock.grant(), mock.url(path))
+}
+
+/// Serves each manifest with this component, and adds one task for each. Returns the tasks' ids.
+pub fn one_task_each(
+    world: &World,
+    component: &str,
+    manifests: impl IntoIterator<Item = String>,
+) -> (ondue_tests::Daemon, Vec<String>) {
+    world.plugin(component, component, "");
+    let add = |(index, manifest)| {
+        world.write(&format!("plugins/case{index}.toml"), format!("component = \"{component}.wasm\"\n{manifest}"));
+        world.add(task(&format!("case{index}"), json!({ "order": 123 })))
+    };
+    let ids = manifests.into_iter().enumerate().map(add).collect();
+    (world.daemon(&[]), ids)
+}
+
+#[test]
+fn a_status_decides_whatever_becomes_of_the_body() {
+    let done = ["/cut-short/200", "/stalled/200", "/drip", "/bytes/17825792"].map(|path| (path, State::Done));
+    let cases = [&done[..], &[("/cut-short/410", State::Dead), ("/stalled/410", State::Dead)]].concat();
+    for caller in CALLERS {
+        let (world, mock) = (World::default(), Mock::default());
+        let (_daemon, ids) = one_task_each(&world, caller, cases.iter().map(|(path, _)| calling(&mock, path, "")));
+        for (id, (path, state)) in ids.iter().zip(&cases) {
+            assert_eq!(world.wait_for(id, *state).attempts, 1, "{caller} {path}");
+        }
+        assert_eq!(mock.requests().len(), cases.len());
+        mock.wait_for_open(0);
+    }
+}
+
+#[test]
+fn only_final_statuses_end_a_task_at_once_and_config_can_list_them() {
+    let retried = [301, 401, 403, 404, 405, 408, 409, 425, 429, 500].map(|status| (status, "", 2));
+    let ended = [400, 410, 413, 422].map(|status| (status, "", 1));
+    let own = "final_statuses = [404, 501]";
+    let listed = [(404, own, 1), (501, own, 1), (400, own, 2), (410, "final_statuses = []", 2)];
+    let cases = [&retried[..], &ended, &listed].concat();
+    for caller in CALLERS {
+        let (world, mock) = (World::default(), Mock::default());
+        let manifests = cases.iter().map(|(status, config, _)| calling(&mock, &format!("/status/{status}"), config));
+        let (_daemon, ids) = one_task_each(&world, caller, manifests);
+        for (id, (status, config, attempts)) in ids.iter().zip(&cases) {
+            let task = world.wait_for(id, State::Dead);
+            assert_eq!(task.attempts, *attempts, "{caller} {status} {config}");
+            assert_has!(error(&task), format!("HTTP {status}"));
+        }
+    }
+}
+
+#[test]
+fn retry_after_is_obeyed_in_each_form_and_within_bounds() {
+    const DAY: u64 = 86_400_000;
+    const BACKOFF: std::ops::RangeInclusive<u64> = 600_000..=750_001;
+    let exactly = |wait: u64| wait..=wait + 1;
+    let cases = [
+        ("120", exactly(120_000)),
+        ("120.0", exactly(120_000)),
+        ("120.5", exactly(120_500)),
+        ("120,%20120", exactly(120_000)),
+        ("99999999999999999999999", exactly(DAY)),
+        ("Fri,%2031%20Dec%202100%2023:59:59%20GMT", exactly(DAY)),
+        ("Thu,%2001%20Jan%202015%2000:00:00%20GMT", BACKOFF),
+        ("0", BACKOFF),
+        ("-5", BACKOFF),
+        ("NaN", BACKOFF),
+    ];
+    for caller in CALLERS {
+        let (world, mock) = (World::default(), Mock::default());
+        let manifest = |value| calling(&mock, &format!("/busy/{value}"), "").replace("10ms", "10m");
+        let (_daemon, ids) = one_task_each(&world, caller, cases.iter().map(|(value, _)| manifest(value)));
+        for (id, (value, expected)) in ids.iter().zip(&cases) {
+            let task = world.wait_until(id, |task| task.error.is_some());
+            let wait = task.due_ms - task.failures[0].at_ms;
+            assert!(expected.contains(&wait), "{caller} waits {wait} ms for {value}");
+        }
+    }
+}
+
+#[test]
+fn a_token_is_sent_and_stays_out_of_logs_and_errors_even_if_the_reply_quotes_it() {
+    let header = "headers = { Authorization = { secret = \"token\", prefix = \"Bearer \" } }";
+    for (caller, config) in CALLERS.into_iter().zip([header, ""]) {
+        let (world, mock) = (World::default(), Mock::default());
+        // Longer than the part of a reply that an error quotes, so that masking the whole value would miss it.
+        let token = "hunter2".repeat(60);
+        world.write("token", &token);
+        let manifest = calling(&mock, "/quote/401", &format!("{config}\n[secrets]\ntoken = {{ file = \"../token\" }}"));
+        let (daemon, ids) = one_task_each(&world, caller, [manifest]);
+        assert_eq!(error(&world.wait_for(&ids[0], State::Dead)), "HTTP 401 Unauthorized");
+        assert_eq!(mock.requests()[0].header("authorization"), format!("Bearer {token}"));
+        let everything = daemon.log() + &world.ondue(&["show", &ids[0], "--json"]).exits(0).stdout;
+        assert!(!everything.contains("hunter"), "{everything}");
+    }
+}
+
+#[test]
+fn a_task_outlasts_a_mistake_in_the_config_and_runs_once_it_is_mended() {
+    let mock = Mock::default();
+    let url = format!("url = \"{}\"", mock.url("/"));
+    let cases = [
+        ("webhook", format!("{url}\nmethod = \"SEND\""), &*url, "config method is"),
+        ("order-cancel", String::new(), &url, "url is not set"),
+        ("order-cancel", format!("{url}\nfinal_statuses = [412]"), &url, "means that the order was paid"),
+        ("forward", "stream = \"s\"\nbody = \"all\"".into(), "stream = \"s\"", "config body is"),
+        ("forward", String::new(), "stream = \"s\"", "stream is not set"),
+    ];
+    for (component, wrong, right, reason) in cases {
+        let world = World::default();
+        let manifest = |attempts: u32, config: &str| {
+            let limits = format!("attempts = {attempts}\nbackoff = \"1ms\"\nallow_publish = [\"s\"]");
+            format!("{}{limits}\n[config]\n{config}", mock.grant())
+        };
+        let sent = mock.requests().len();
+        let (daemon, ids) = one_task_each(&world, component, [manifest(1, &wrong), manifest(2, &wrong)]);
+        for id in &ids {
+            let is_its_error = |line: &str| line.contains("ERROR") && line.contains(id) && line.contains(reason);
+            until("the last attempt to log the mistake", || daemon.log().lines().any(is_its_error));
+        }
+        assert_has!(error(&world.show(&ids[1])), reason);
+        assert_eq!(mock.requests().len(), sent);
+
+        for (index, (id, attempts)) in ids.iter().zip([1, 2]).enumerate() {
+            let mended = format!("component = \"{component}.wasm\"\n{}", manifest(attempts, right));
+            world.write(&format!("plugins/case{index}.toml"), mended);
+            assert_eq!(world.wait_for(id, State::Done).attempts, attempts);
+        }
+    }
 }
 
 #[test]

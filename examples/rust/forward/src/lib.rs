@@ -5,17 +5,17 @@
 use ondue_sdk::{Result, Task, config, streams};
 use serde_json::value::RawValue;
 
-#[ondue_sdk::executor]
+#[ondue_sdk::executor(config = ["stream", "body"])]
 fn forward(task: Task<Box<RawValue>>) -> Result<()> {
     let (id, executor) = (task.id(), task.executor());
     let message = match config::get("body").as_deref() {
         None | Some("param") => None,
         Some("message") => task.message(),
-        Some(other) => return Err(format!("config body is {other:?}, not \"param\" or \"message\"").into()),
+        Some(other) => return Err(config::mistake(format!("config body is {other:?}, not \"param\" or \"message\""))),
     };
     let mut fields = vec![("id", id.as_str()), ("executor", executor.as_str()), ("param", task.param.get())];
     fields.extend(message.as_deref().map(|message| ("message", message)));
-    Ok(streams::publish(&config::require("stream")?, &fields)?)
+    Ok(streams::publish(&config::require("stream").map_err(config::mistake)?, &fields)?)
 }
 
 #[cfg(test)]

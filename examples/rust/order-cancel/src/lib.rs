@@ -2,15 +2,18 @@
 //!
 //! Asking first and cancelling next would race with the payment, so this is one conditional request:
 //! `POST <url>/orders/<order>/cancel` with `{"if_status": "unpaid"}`. The service answers 2xx if it cancelled the
-//! order, and 409 or 412 if the order is no longer unpaid.
+//! order, and 412 if the order is no longer unpaid. A 409 is retried, because it is what a service answers while an
+//! earlier request with the same `Idempotency-Key` is still running.
 //!
-//! Config: `url`. Secret, if the service wants one: `token`. Param: `{"order": 123}` or `{"order": "A-123"}`.
+//! Config: `url`, and optionally `final_statuses`. Secret, if the service wants one: `token`.
+//! Param: `{"order": 123}` or `{"order": "A-123"}`.
 
-use ondue_sdk::http::{self, Request};
+use ondue_sdk::http::{self, FinalStatuses, Request, StatusCode};
 use ondue_sdk::{Error, Result, Task, config};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+const PAID: StatusCode = StatusCode::PRECONDITION_FAILED;
 
 #[derive(serde::Deserialize)]
 struct Param {
@@ -29,7 +32,7 @@ struct Answer {
     cancelled: bool,
 }
 
-#[ondue_sdk::executor]
+#[ondue_sdk::executor(config = ["url", "final_statuses"], secrets = ["token"])]
 fn cancel_order(task: Task<Param>) -> Result<Answer> {
     let order = match &task.param.order {
         OrderId::Number(number) => number.to_string(),
@@ -39,20 +42,33 @@ fn cancel_order(task: Task<Param>) -> Result<Answer> {
         }
         OrderId::Text(text) => utf8_percent_encode(text, ESCAPED).to_string(),
     };
-    let url = format!("{}/orders/{order}/cancel", config::require("url")?.trim_end_matches('/'));
-    let mut request =
-        Request::post(url).header("content-type", "application/json").header("idempotency-key", task.idempotency_key());
-    if let Some(token) = config::secret("token") {
-        request = request.header("authorization", format!("Bearer {token}"));
+    let final_statuses = FinalStatuses::from_config()?;
+    if final_statuses.contains(PAID) {
+        return Err(config::mistake("config final_statuses has 412, which means that the order was paid"));
     }
-    let status = http::send(request.body(r#"{"if_status":"unpaid"}"#)?)?.status();
-    log::info!("order {order}: HTTP {status}");
-    match status.as_u16() {
-        200..300 => Ok(Answer { cancelled: true }),
-        409 | 412 => Ok(Answer { cancelled: false }),
-        // A refused token can be mended while the task waits.
-        401 | 403 | 408 | 429 | 500.. => Err(Error::retry(format!("HTTP {status}"))),
-        _ => Err(Error::fail(format!("HTTP {status}"))),
+    let mut request = Request::post(format!("{}/orders/{order}/cancel", service_url()?))
+        .header("content-type", "application/json")
+        .header("idempotency-key", task.idempotency_key());
+    if let Some(token) = config::secret_header("token", "Bearer ")? {
+        request = request.header("authorization", token);
+    }
+    let response = http::send_for_status(request.body(r#"{"if_status":"unpaid"}"#)?)?;
+    log::info!("order {order}: HTTP {}", response.status());
+    match response.status() {
+        status if status.is_success() => Ok(Answer { cancelled: true }),
+        PAID => Ok(Answer { cancelled: false }),
+        _ => Err(final_statuses.failure(&response)),
+    }
+}
+
+/// Without a slash at its end.
+fn service_url() -> Result<String> {
+    match config::url("url")? {
+        None => Err(config::mistake("url is not set: add it under [config]")),
+        Some(url) if url.query().is_some() => {
+            Err(config::mistake("config url must have no query, because the order's path is added to its end"))
+        }
+        Some(url) => Ok(url.to_string().trim_end_matches('/').to_owned()),
     }
 }
 
@@ -64,7 +80,7 @@ mod tests {
 
     #[test]
     fn a_paid_order_is_left_alone() {
-        let mut daemon = Daemon::default().config("url", "http://orders/").reply(409, "");
+        let mut daemon = Daemon::default().config("url", "http://orders/").reply(412, "");
         assert_eq!(daemon.run(cancel_order, r#"{"order": 1893456789012345679}"#), Ok(Answer { cancelled: false }));
         assert_eq!(daemon.requests[0].uri(), "http://orders/orders/1893456789012345679/cancel");
     }

@@ -20,7 +20,7 @@ struct Param {
     end: bool,
 }
 
-#[ondue_sdk::executor]
+#[ondue_sdk::executor(config = ["stream"])]
 fn promotion(task: Task<Param>) -> Result<()> {
     let Param { promotion, ends_at_ms, end } = &task.param;
     let stream = config::get("stream").unwrap_or("promotions".into());

@@ -2,22 +2,40 @@
 
 use proc_macro::TokenStream;
 use quote::quote;
+use syn::meta::ParseNestedMeta;
+use syn::punctuated::Punctuated;
 
 /// Makes a function `fn(Task<P>) -> Result<R>` the crate's executor. It stays callable, for tests.
+///
+/// `#[executor(config = ["url"], secrets = ["token"])]` declares all that the plugin reads from its manifest, and the
+/// daemon then refuses a manifest that has anything else. If only one of the two lists is given, the other is empty.
 #[proc_macro_attribute]
 pub fn executor(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    syn::parse_macro_input!(arguments as syn::parse::Nothing);
+    let mut declared = None::<String>;
+    let parser = syn::meta::parser(|list| declare(&list, declared.get_or_insert_default()));
+    syn::parse_macro_input!(arguments with parser);
     let function = syn::parse_macro_input!(item as syn::ItemFn);
     if let Some(asyncness) = function.sig.asyncness {
         let why = "an executor is a plain function: the daemon runs other tasks while it waits";
         return syn::Error::new_spanned(asyncness, why).to_compile_error().into();
     }
     let name = &function.sig.ident;
+    let section = declared.map(|lines| {
+        let (length, bytes) = (lines.len(), syn::LitByteStr::new(lines.as_bytes(), name.span()));
+        quote! {
+            // In WebAssembly this makes a custom section, which the daemon reads without running the plugin.
+            #[cfg(target_family = "wasm")]
+            #[unsafe(link_section = "ondue:reads")]
+            static __READS: [u8; #length] = *#bytes;
+        }
+    });
     quote! {
         #function
 
         const _: () = {
             use ::ondue_sdk::__private as __sdk;
+
+            #section
 
             struct __Executor;
 
@@ -34,4 +52,22 @@ pub fn executor(arguments: TokenStream, item: TokenStream) -> TokenStream {
         };
     }
     .into()
+}
+
+/// Adds a line `config <name>` or `secret <name>` for each name in one of the attribute's lists.
+fn declare(list: &ParseNestedMeta<'_>, lines: &mut String) -> syn::Result<()> {
+    let kind = match list.path.get_ident() {
+        Some(name) if name == "config" => "config",
+        Some(name) if name == "secrets" => "secret",
+        _ => return Err(list.error("expected `config = [...]` or `secrets = [...]`")),
+    };
+    let value = list.value()?;
+    let names;
+    syn::bracketed!(names in value);
+    for name in Punctuated::<syn::LitStr, syn::Token![,]>::parse_terminated(&names)? {
+        lines.push_str(&format!("{kind} {}\n", name.value()));
+    }
+    // The linker may drop an empty section, and an empty list is a declaration too.
+    lines.push('\n');
+    Ok(())
 }

@@ -9,12 +9,14 @@
 //! # Ok(()) }
 //! ```
 
+mod failure;
 #[cfg(target_family = "wasm")]
 mod wasi;
 
 use std::fmt;
 
 pub use ::http::{HeaderMap, Method, Request, Response, StatusCode, Uri, header};
+pub use failure::FinalStatuses;
 
 #[cfg(not(target_family = "wasm"))]
 use crate::testing::host::http as transport;
@@ -47,6 +49,21 @@ impl std::error::Error for Error {}
 
 /// Sends a request and reads the whole response, while the daemon runs other tasks. Redirects are not followed.
 pub fn send(request: Request<impl Into<Vec<u8>>>) -> Result<Response<Vec<u8>>, Error> {
+    transport::send(prepare(request)?)
+}
+
+/// Like [`send`], for a request whose answer is its status. A body that is cut short, is huge or never ends is no
+/// error: the response holds as much of the body's start as came promptly, to explain a failure with.
+///
+/// If a header of the request is marked as sensitive, the body is left empty. A server may quote that header, and the
+/// daemon cannot mask a secret that has been cut or encoded.
+pub fn send_for_status(request: Request<impl Into<Vec<u8>>>) -> Result<Response<Vec<u8>>, Error> {
+    let has_secret = request.headers().values().any(header::HeaderValue::is_sensitive);
+    let response = transport::send_for_status(prepare(request)?)?;
+    Ok(if has_secret { response.map(|_| Vec::new()) } else { response })
+}
+
+fn prepare(request: Request<impl Into<Vec<u8>>>) -> Result<Request<Vec<u8>>, Error> {
     let (mut parts, body) = request.into_parts();
     let body = body.into();
     if parts.uri.scheme().is_none() || parts.uri.authority().is_none() {
@@ -56,5 +73,5 @@ pub fn send(request: Request<impl Into<Vec<u8>>>) -> Result<Response<Vec<u8>>, E
     if !body.is_empty() || [Method::POST, Method::PUT, Method::PATCH].contains(&parts.method) {
         parts.headers.insert(header::CONTENT_LENGTH, body.len().into());
     }
-    transport::send(Request::from_parts(parts, body))
+    Ok(Request::from_parts(parts, body))
 }

@@ -127,6 +127,7 @@ pub mod streams {
 }
 
 pub mod http {
+    pub use self::send as send_for_status;
     use crate::http::{Error, Request, Response};
 
     pub fn send(request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Error> {
