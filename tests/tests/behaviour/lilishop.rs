@@ -254,12 +254,138 @@ fn going_back_to_java_pauses_the_intake_and_exports_what_remains() {
 }
 
 #[test]
-fn the_guides_manifests_load() {
-    let world = shop();
-    world.plugin("webhook", "webhook", "");
-    for file in std::fs::read_dir(root().join("deploy/lilishop")).unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), world.path("plugins").join(file.file_name())).unwrap();
+fn a_task_that_took_its_marker_outlasts_a_mistake_in_the_manifest() {
+    let (world, mock) = (shop(), Mock::default());
+    let manifest = |body: &str| {
+        let limits = "delivery = \"at-most-once\"\nattempts = 1";
+        format!("{}{limits}\n[config]\nurl = \"{}\"\nbody = \"{body}\"", mock.grant(), mock.url("/"))
+    };
+    world.plugin("hook", "webhook", &manifest("mesage"));
+    produce(&world, now_ms() / 1000, &message("hook", "key", 1, json!(1)));
+    let daemon = world.daemon(&[]);
+    daemon.wait_for_log("waiting for the manifest to be mended");
+    world.write("plugins/hook.toml", manifest("message"));
+    assert_eq!((world.drain().done, mock.requests().len()), (1, 1));
+}
+
+const SHOPS_KEY: &str = "whsec_dGhlIHNob3AncyBrZXk=";
+const OTHER_KEY: &str = "whsec_YW5vdGhlciBrZXk=";
+
+/// The guide's filter inside `tests/lilishop/Shop.java`, and the guide's manifests pointed at it.
+struct Recipe {
+    java: ondue_tests::Daemon,
+    world: World,
+    origin: String,
+    executors: Vec<String>,
+}
+
+impl Recipe {
+    fn follow() -> Self {
+        let (world, port) = (shop(), ondue_tests::process::free_port());
+        let (origin, mut executors) = (format!("http://127.0.0.1:{port}"), Vec::new());
+        world.plugin("webhook", "webhook", "");
+        let files = std::fs::read_dir(root().join("deploy/lilishop")).unwrap().map(|file| file.unwrap().path());
+        for path in files.filter(|path| path.extension().is_some_and(|extension| extension == "toml")) {
+            let executor = path.file_stem().unwrap().to_str().unwrap().to_owned();
+            let manifest = std::fs::read_to_string(&path).unwrap().replace("http://127.0.0.1:8886", &origin);
+            world.write(&format!("plugins/{executor}.toml"), manifest);
+            executors.push(executor);
+        }
+
+        let jars = [
+            ("jackson", &["core", "databind", "annotations"][..]),
+            ("jetty9", &["server", "servlet", "security", "http", "io", "util"]),
+            ("spring3", &["core", "beans", "aop", "context", "expression", "web", "web.servlet"]),
+            ("servlet", &["api"]),
+            ("commons", &["logging"]),
+        ];
+        let mut class_path = "classes".to_owned();
+        for (family, parts) in jars {
+            for part in parts {
+                class_path +=
+                    &format!(":{}", ondue_tests::built(&format!("/usr/share/java/{family}-{part}.jar")).display());
+            }
+        }
+        let mut javac = world.program("javac");
+        javac.args(["-Xlint:all,-path", "-Werror", "-cp", &class_path, "-d", "classes"]);
+        javac.arg(root().join("deploy/lilishop/TimeTriggerFilter.java"));
+        javac.args(["Shop.java", "TimeTriggerExecutor.java"].map(|file| root().join("tests/lilishop").join(file)));
+        Output::of(&mut javac, b"").exits(0);
+        let mut command = world.program("java");
+        command.args(["-cp", &class_path, "cn.lili.trigger.Shop", &port.to_string()]).args(&executors);
+        let java = world.spawn(command.env("TRIGGER_SIGNING_KEY", SHOPS_KEY));
+        java.wait_for_log("the shop is open");
+        Self { java, world, origin, executors }
     }
-    let daemon = world.daemon_from(world.command(&["run"]).env("TRIGGER_SIGNING_KEY", "whsec_AAAA"));
-    assert_eq!(world.report(&daemon).unwrap().iter().filter(|plugin| plugin.grants.len() == 2).count(), 5);
+
+    fn daemon(&self, keys: &str) -> ondue_tests::Daemon {
+        self.world.daemon_from(self.world.command(&["run"]).env("TRIGGER_SIGNING_KEY", keys))
+    }
+
+    /// Each task that the shop has completed, as its executor and its `param`.
+    fn ran(&self) -> Vec<String> {
+        let mut ran: Vec<_> =
+            self.java.log().lines().filter_map(|line| Some(line.strip_prefix("ran ")?.into())).collect();
+        ran.sort();
+        ran
+    }
+
+    fn post(&self, path: &str, body: &str) -> (u16, String) {
+        let request = ondue_tests::http_client().post(format!("{}{path}", self.origin)).body(body.to_owned());
+        let response = request.header("content-type", "application/json").send().unwrap();
+        (response.status().as_u16(), response.text().unwrap())
+    }
+
+    #[track_caller]
+    fn wait_for_error(&self, text: &str) {
+        let has_it = |task: &Task| task.error.as_ref().is_some_and(|error| error.contains(text));
+        until(text, || self.world.list(State::Scheduled).iter().any(has_it));
+    }
+}
+
+#[test]
+fn the_recipe_runs_each_task_in_a_shop_that_rewrites_bodies_and_turns_exceptions_into_400() {
+    let recipe = Recipe::follow();
+    let (world, mut expected) = (&recipe.world, Vec::new());
+    assert_eq!(recipe.post("/open/echo", r#"{"b": 1, "a": 2}"#), (200, r#"{"a":2,"b":1}"#.into()));
+    assert_eq!(recipe.post("/open/throw", "{}").0, 400);
+
+    let steady = json!({ "id": 1_893_456_789_012_345_679_u64, "name": "<b>秒杀</b>" });
+    for executor in &recipe.executors {
+        for (key, param) in [("steady", &steady), ("flaky", &json!({ "flaky": true }))] {
+            produce(world, 1, &message(executor, key, 1, param.clone()));
+            expected.push(format!("{executor} {param}"));
+        }
+    }
+    let _daemon = recipe.daemon(SHOPS_KEY);
+    assert_eq!(world.drain().done, 10);
+    expected.sort();
+    assert_eq!(recipe.ran(), expected);
+    let failures: Vec<_> = world.list(State::Done).iter().flat_map(|task| world.show(&task.id).failures).collect();
+    assert_eq!(failures.len(), 5);
+    failures.iter().for_each(|failure| assert_has!(failure.error, "HTTP 500", "the database is away"));
+
+    // A shop that takes the call in a controller answers 400 for its own faults, and those are retried too.
+    let path = "plugins/promotionTimeTriggerExecutor.toml";
+    let manifest = std::fs::read_to_string(world.path(path)).unwrap();
+    world.write("plugins/controller.toml", manifest.replace("/internal/time-trigger", "/open/throw"));
+    produce(world, 1, &message("controller", "key", 1, json!({})));
+    recipe.wait_for_error("HTTP 400");
+}
+
+#[test]
+fn the_recipe_runs_only_signed_calls_and_loses_none_over_a_change_of_key() {
+    let recipe = Recipe::follow();
+    let unsigned = json!({ "triggerExecutor": "couponActivityExecutor", "param": {} });
+    assert_eq!(recipe.post("/internal/time-trigger", &unsigned.to_string()).0, 401);
+
+    produce(&recipe.world, 1, &message("couponActivityExecutor", "key", 1, json!({ "id": 1 })));
+    let mut daemon = recipe.daemon(OTHER_KEY);
+    recipe.wait_for_error("HTTP 401 Unauthorized the signature is wrong");
+    daemon.stop();
+    assert!(recipe.ran().is_empty());
+
+    let _daemon = recipe.daemon(&format!("{OTHER_KEY} {SHOPS_KEY}"));
+    assert_eq!(recipe.world.drain().done, 1);
+    assert_eq!(recipe.ran(), [r#"couponActivityExecutor {"id":1}"#]);
 }
