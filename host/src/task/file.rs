@@ -60,7 +60,10 @@ impl<R: Read> TaskFile<R> {
             json if json.trim_start().starts_with('[') => Err(Invalid(
                 "a task must be one JSON object, not an array; `jq '.[]'` prints an array's items one by one".into(),
             )),
-            json => TaskRequest::parse_from_line(json, first_line)?.into_task(&self.defaults).map(Some),
+            json => {
+                let request = TaskRequest::parse_from_line(json, first_line).map_err(with_advice)?;
+                request.into_task(&self.defaults).map(Some)
+            }
         }
     }
 
@@ -88,6 +91,14 @@ impl<R: Read> TaskFile<R> {
             _ => Ok(()),
         }
     }
+}
+
+/// Serde's words for what follows an object on its last line do not say what a task file should have there.
+fn with_advice(error: Invalid) -> Invalid {
+    if !error.0.starts_with("trailing characters") {
+        return error;
+    }
+    Invalid(format!("{error}: a task must be followed by the end of its line (LF or CRLF), with no comma"))
 }
 
 /// Gives a file's `text` from its start, and adds a line to it whenever more is asked for.

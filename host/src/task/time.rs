@@ -57,7 +57,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     if has_capital_m && !text.starts_with('P') {
         return Err(invalid("write m for minutes, or give days for months"));
     }
-    let lower_case = text.to_lowercase();
+    // Text that was copied from a page or a spreadsheet may have a no-break space.
+    let lower_case = text.to_lowercase().replace(char::is_whitespace, " ");
     let duration = match lower_case.parse() {
         Ok(span) => length_of(span),
         Err(_) if text.contains('.') => sum_with_fractions(&lower_case),
@@ -174,6 +175,7 @@ mod tests {
             ("1h 30m", 5_400_000),
             ("2 days", 172_800_000),
             (" 2 Days ", 172_800_000),
+            ("2\u{a0}days", 172_800_000),
             ("1.5h", 5_400_000),
             ("1 week", 604_800_000),
             ("250ms", 250),

@@ -28,7 +28,8 @@ const NAMES_OF_UTC: [&str; 4] = ["UTC", "GMT", "UT", "Z"];
 /// What the clock shows, and in which zone if the text says that. The error is the reason, without the text.
 pub(super) fn read(text: &str) -> Result<(DateTime, Option<TimeZone>), String> {
     // Go ends a time with its monotonic clock, and JavaScript and mail end it with the zone's name in parentheses.
-    let text = text.split_once(" m=").map_or(text, |(time, _)| time);
+    let text =
+        text.rsplit_once(" m=").filter(|(_, seconds)| seconds.parse::<f64>().is_ok()).map_or(text, |(time, _)| time);
     let (text, comment) = match text.strip_suffix(')').and_then(|text| text.rsplit_once('(')) {
         Some((time, comment)) => (time, Some(comment)),
         None => (text, None),
@@ -60,7 +61,14 @@ pub(super) fn read(text: &str) -> Result<(DateTime, Option<TimeZone>), String> {
         Err(_) => read_other_form(&clock)?,
     };
     zone_words.iter().try_for_each(|word| zone.read(word))?;
-    match (zone.offset.map(TimeZone::fixed).or(zone.named), zone.unclear.or(comment)) {
+    if let Some(comment) = comment
+        && zone.offset.is_none()
+        && zone.named.is_none()
+        && zone.read(comment).is_err()
+    {
+        zone.unclear = Some(comment);
+    }
+    match (zone.offset.map(TimeZone::fixed).or(zone.named), zone.unclear) {
         (None, Some(name)) => Err(format!(
             "{:?} does not tell the zone for certain; give an offset such as +08:00, or a name such as Asia/Shanghai",
             clip(name, 80)

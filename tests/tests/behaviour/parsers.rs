@@ -144,7 +144,7 @@ proptest! {
         text in "(2027-03-01|Mon, 1 Mar 2027) 9:00( (UTC|GMT\\+0800|[-+]0[0-9]00|[A-Z]{3,4}|Asia/Tokyo|\\([a-zé]{0,3}\\)|[é:/+]|m=1)){1,3}",
     ) {
         let [here, there] = ["Europe/Berlin", "America/Lima"].map(|zone| parse_time(&text, parse_zone(zone).ok().as_ref()));
-        prop_assert!(here == there || text.contains("9:00 m="), "{}", text);
+        prop_assert!(here == there || text.ends_with("9:00 m=1"), "{}", text);
     }
 
     #[test]

@@ -78,7 +78,7 @@ fn a_mistake_in_an_indented_object_is_named_by_its_line_in_the_file() {
     for (bad, causes) in [
         ("{\n  \"executor\": \"e\",\n  \"dealy\": 1\n}\n", ["unknown field `dealy`", "at line 6 column 9"]),
         ("{\n  \"executor\": \"e\"\n  \"id\": 1\n}\n", ["expected `,` or `}`", "at line 6 column 3"]),
-        ("{\n  \"executor\": \"e\"\n},\n", ["trailing characters", "at line 6 column 2"]),
+        ("{\n  \"executor\": \"e\"\n},\n", ["at line 6 column 2", "with no comma"]),
         ("{\n  \"executor\": \"e\"\n", ["EOF", "at line 5"]),
         ("[\n  {\n", ["not an array", "jq '.[]'"]),
         (&endless, ["too long", "1 MiB"]),

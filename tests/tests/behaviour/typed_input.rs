@@ -27,6 +27,7 @@ fn a_time_is_read_as_other_programs_print_it_whatever_the_default_zone() {
         ("Sun Mar  1 09:00:00 UTC 2099", NINE_UTC),
         ("Sun Mar 1 10:00:00 2099 +0100", NINE_UTC),
         ("Mar 1, 2099, 5:00\u{202f}PM +08:00", NINE_UTC),
+        ("2099-03-01 09:00 (UTC)", NINE_UTC),
         ("2099-03-01 10:00 Europe/Berlin", NINE_UTC),
         ("2099-03-01T10:00[Europe/Berlin]", NINE_UTC),
         ("2099/03/01 18:00", NINE_UTC),
@@ -64,7 +65,7 @@ fn a_time_that_could_mean_two_things_is_refused_with_the_cause() {
 #[test]
 fn a_duration_may_have_a_fraction_of_a_day_or_a_week() {
     let world = World::default();
-    for (text, hours) in [("1.5d", 36), ("1.5 Days", 36), (".5w", 84), ("P1.5D", 36), ("0.25d, 1.5h 30m", 8)] {
+    for (text, hours) in [("1.5d", 36), ("1.5\u{a0}Days", 36), (".5w", 84), ("P1.5D", 36), ("0.25d, 1.5h 30m", 8)] {
         let before = now_ms();
         let id = world.ondue(&["add", "e", "--in", text, "--expires", text]).exits(0).stdout;
         let (task, expected) = (world.show(id.trim()), hours * 3_600_000);
