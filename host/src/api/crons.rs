@@ -29,13 +29,13 @@ pub async fn list(Chosen(queue): Chosen) -> Answer<Json<Vec<StoredCron>>> {
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({ "expression": "30 2 * * *", "executor": "report", "tz": "Europe/Berlin" }))]
 pub struct CronRequest {
-    /// Five fields, or six with seconds first.
+    /// Five fields, six with seconds first, or seven with a year last; or an interval such as `@every 90m`.
     expression: String,
     executor: String,
     #[serde(default)]
     #[schema(value_type = Value)]
     param: Box<RawValue>,
-    /// An IANA name. The default is UTC.
+    /// An IANA name. The default is the expression's `CRON_TZ=`, or else UTC.
     tz: Option<String>,
     #[serde(default)]
     missed: Missed,
@@ -46,13 +46,9 @@ pub struct CronRequest {
 pub async fn set(Chosen(queue): Chosen, Name(name): Name, body: Body) -> Answer<Json<StoredCron>> {
     let CronRequest { expression, executor, param, tz, missed } =
         extract::object(&extract::text(body, MAX_REQUEST_BYTES).await?)?;
-    queue
-        .set_cron(
-            &Cron::new(&name, expression, NewTask::raw(executor, param))
-                .zone(tz.unwrap_or("UTC".into()))
-                .missed(missed),
-        )
-        .await?;
+    let mut cron = Cron::new(&name, expression, NewTask::raw(executor, param)).missed(missed);
+    cron.zone = tz.unwrap_or(cron.zone);
+    queue.set_cron(&cron).await?;
     queue.cron(&name).await?.map(Json).ok_or_else(unknown)
 }
 

@@ -1,18 +1,19 @@
 //! `ondue cron`.
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 
 use super::print::{self, Format};
 use super::settings::Target;
 use super::{Exit, Outcome};
 use crate::task::text::printable;
 use crate::task::time::{parse_time, rfc3339};
-use crate::{Cron, Missed, NewTask, Queue, StoredCron};
+use crate::{Cron, Error, Missed, NewTask, Queue, StoredCron, Timetable};
 
 const EXAMPLES: &str = "\
 Examples:
   ondue cron add nightly-report '30 2 * * *' report '{\"kind\": \"sales\"}' --tz Europe/Berlin
-  ondue cron add heartbeat '*/10 * * * * *' webhook --missed skip";
+  ondue cron add heartbeat '*/10 * * * * *' webhook --missed skip
+  ondue cron add sync '@every 90m' sync";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -52,16 +53,16 @@ pub struct Common {
 #[derive(clap::Args)]
 pub struct Add {
     name: String,
-    /// Five fields, or six with seconds first
+    /// Five fields, six with seconds first, or seven with a year last; or an interval such as '@every 90m'
     expression: String,
     executor: String,
     /// Any JSON value [default: null]
     #[arg(allow_negative_numbers = true)]
     param: Option<String>,
-    /// An IANA zone
-    #[arg(long, default_value = "UTC", value_name = "ZONE")]
-    tz: String,
-    /// What becomes of occurrences that fall while no daemon runs: latest, skip or all
+    /// An IANA zone [default: the expression's CRON_TZ=, or else UTC]
+    #[arg(long, value_name = "ZONE")]
+    tz: Option<String>,
+    /// What becomes of occurrences that fall while no daemon runs or Redis is away: latest, skip or all
     #[arg(long, default_value = "latest", value_name = "POLICY")]
     missed: Missed,
     #[command(flatten)]
@@ -99,23 +100,47 @@ impl Command {
 impl Add {
     async fn run(self) -> Outcome {
         let task = NewTask::raw(&self.executor, super::add::read_param(self.param)?);
-        let cron = Cron::new(&self.name, self.expression, task).zone(self.tz).missed(self.missed);
-        let zone = cron.timetable()?.zone;
+        let mut cron = Cron::new(&self.name, self.expression, task).missed(self.missed);
+        cron.zone = self.tz.unwrap_or(cron.zone);
+        let timetable = cron.timetable()?;
         let queue = self.common.target.connect().await?;
-        let did = if queue.set_cron(&cron).await? { "updated" } else { "added" };
+        let did = match queue.set_cron(&cron).await {
+            Err(Error::OlderFormat) => bail!(
+                "a daemon of an older release still serves the queue, and cannot read this expression: \
+                 add the cron once that daemon has stopped"
+            ),
+            Ok(true) => "updated",
+            added => added.map(|_| "added")?,
+        };
         let stored = queue.cron(&self.name).await?.context("it was removed at once")?;
-        match (self.common.format.json, stored.next_ms) {
-            (true, _) => print::json(&stored),
-            (_, Some(ms)) => print::line(format_args!(
-                "{did} {}: next {}",
-                self.name,
-                print::moment(ms, queue.now_ms().await?, &zone)
-            )),
-            (_, None) => print::line(format_args!("{did} {}", self.name)),
-        }?;
+        if self.common.format.json {
+            print::json(&stored)?;
+        } else {
+            let lines = explain(&stored, &timetable, queue.now_ms().await?);
+            print::ignoring_closed_pipe(print::line(format_args!("{did} {}: {lines}", self.name)))?;
+        }
+        if let Err(refusal) = cron.check() {
+            print::note(format_args!("it was stored before and keeps its meaning, but {refusal}"));
+        }
         super::add::warn_of_unserved(&queue, &[self.executor].into()).await;
         Ok(Exit::Success)
     }
+}
+
+/// Its next time, and on further lines the two after that and its meaning.
+fn explain(stored: &StoredCron, timetable: &Timetable, now_ms: u64) -> String {
+    let mut lines = Vec::new();
+    match stored.next_ms {
+        Some(next_ms) => {
+            let moment = |ms| print::moment(ms, now_ms, &timetable.zone);
+            lines.push(format!("next {}", moment(next_ms)));
+            lines.extend(timetable.times_after(next_ms).take(2).map(|ms| format!("  then {}", moment(ms))));
+        }
+        None => lines.push("it does not occur again".into()),
+    }
+    let zone = timetable.zone.iana_name().unwrap_or(&stored.cron.zone);
+    lines.push(format!("  {} ({zone})", timetable.meaning()));
+    lines.join("\n")
 }
 
 fn unknown(name: &str) -> Exit {
@@ -130,13 +155,14 @@ async fn list(queue: &Queue, format: Format) -> Outcome {
     } else if format.json {
         crons.iter().try_for_each(print::json)?;
     } else {
-        let rows = crons.into_iter().map(|StoredCron { cron, next_ms }| {
+        let rows = crons.into_iter().map(|StoredCron { cron, next_ms, skipped, .. }| {
             let next =
                 next_ms.map_or("never".into(), |ms| format!("{} ({})", print::local(ms), print::relative(ms, now_ms)));
             let missed = format!("{:?}", cron.missed).to_lowercase();
-            [cron.name, cron.expression, cron.zone, missed, cron.executor, next, print::brief(cron.param.get(), 40)]
+            let param = print::brief(cron.param.get(), 40);
+            [cron.name, cron.expression, cron.zone, missed, cron.executor, next, skipped.to_string(), param]
         });
-        print::table(Some(["NAME", "EXPRESSION", "ZONE", "MISSED", "EXECUTOR", "NEXT", "PARAM"]), rows)?;
+        print::table(Some(["NAME", "EXPRESSION", "ZONE", "MISSED", "EXECUTOR", "NEXT", "SKIPPED", "PARAM"]), rows)?;
     }
     Ok(Exit::Success)
 }
