@@ -53,6 +53,11 @@ impl Redis {
         self.wait_until_up();
     }
 
+    /// Where it keeps its files.
+    pub fn dir(&self) -> &std::path::Path {
+        self.dir.path()
+    }
+
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }
@@ -135,6 +140,14 @@ pub fn owner(nodes: &[Redis], key: impl ToRedisArgs) -> usize {
     eventually("a server to hold the key", || nodes.iter().position(holds))
 }
 
+/// A planned failover of the Cluster's primary that holds a key.
+pub fn hand_over(nodes: &[Redis], key: &str) {
+    let old = &nodes[owner(nodes, key)];
+    let follows = |node: &&Redis| node.info("master_port") == Some(old.port) && node.is_synced_replica();
+    eventually("a replica", || nodes.iter().find(follows)).run(("CLUSTER", "FAILOVER"));
+    until("the old primary to follow the new", || old.is_synced_replica());
+}
+
 /// Moves the slot of `key` to another primary, a few keys at a time.
 pub fn move_slot(key: &str, from: &Redis, to: &Redis, others: &[Redis]) {
     let slot: u16 = from.call(("CLUSTER", "KEYSLOT", key));
@@ -152,18 +165,20 @@ pub fn move_slot(key: &str, from: &Redis, to: &Redis, others: &[Redis]) {
 pub struct Sentinels(pub Vec<Redis>);
 
 impl Sentinels {
-    /// Returns the primary and its replica too.
-    pub fn start(arguments: &[&str]) -> (Self, Vec<Redis>) {
-        let servers = vec![Redis::start(arguments), Redis::start(arguments)];
-        servers[1].run(("REPLICAOF", "127.0.0.1", servers[0].port));
-        until("the replica to sync", || servers[1].is_synced_replica());
+    /// Returns the primary and its replicas too.
+    pub fn start(replicas: usize, arguments: &[&str]) -> (Self, Vec<Redis>) {
+        let servers: Vec<Redis> = (0..=replicas).map(|_| Redis::start(arguments)).collect();
+        servers[1..].iter().for_each(|replica| replica.run(("REPLICAOF", "127.0.0.1", servers[0].port)));
+        until("the replicas to sync", || servers[1..].iter().all(Redis::is_synced_replica));
         let config = format!(
             "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 4000\n",
             servers[0].port
         );
         let sentinels: Vec<Redis> = (0..3).map(|_| Redis::start_with(&config, &["--sentinel"])).collect();
         let sees_all = |sentinel: &Redis| {
-            sentinel.info::<String>("master0").is_some_and(|line| line.contains("slaves=1,sentinels=3"))
+            sentinel
+                .info::<String>("master0")
+                .is_some_and(|line| line.contains(&format!("slaves={replicas},sentinels=3")))
         };
         until("the Sentinels to meet", || sentinels.iter().all(sees_all));
         (Self(sentinels), servers)
@@ -172,6 +187,14 @@ impl Sentinels {
     pub fn url(&self) -> String {
         let nodes: Vec<String> = self.0.iter().map(|sentinel| format!("127.0.0.1:{}", sentinel.port)).collect();
         format!("redis+sentinel://{}/main", nodes.join(","))
+    }
+
+    /// A planned failover, led by the last Sentinel. Returns once the old primary has become a replica.
+    pub fn fail_over(&self, servers: &[Redis]) {
+        let old = servers.iter().find(|server| server.port == self.primary_port()).unwrap();
+        // A Sentinel refuses until it has heard from a replica that is fit.
+        until("the failover to begin", || self.0[2].try_call::<()>(("SENTINEL", "FAILOVER", "main")).is_ok());
+        until("the old primary to follow the new", || old.is_synced_replica());
     }
 
     pub fn primary_port(&self) -> u16 {

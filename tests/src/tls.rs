@@ -10,7 +10,8 @@ use tempfile::TempDir;
 
 use crate::world::Output;
 
-/// Holds `ca.pem`, and `server.pem` and `server.key` for `localhost` and 127.0.0.1.
+/// Holds `ca.pem`, and three certificates, each as `.pem` and `.key`: `server` for `localhost` and 127.0.0.1, `name` for
+/// only the first, and `address` for only the second.
 pub struct Authority(TempDir);
 
 impl Default for Authority {
@@ -21,10 +22,14 @@ impl Default for Authority {
             Output::of(Command::new("openssl").args(arguments.split_whitespace()).current_dir(&dir), b"").exits(0);
         };
         openssl("-subj /CN=test-ca -keyout ca.key -out ca.pem");
-        openssl(
-            "-subj /CN=localhost -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
-             -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE",
-        );
+        for (file, names) in
+            [("server", "DNS:localhost,IP:127.0.0.1"), ("name", "DNS:localhost"), ("address", "IP:127.0.0.1")]
+        {
+            openssl(&format!(
+                "-subj /CN={file} -keyout {file}.key -out {file}.pem -CA ca.pem -CAkey ca.key \
+                 -addext subjectAltName={names} -addext basicConstraints=critical,CA:FALSE",
+            ));
+        }
         Self(dir)
     }
 }

@@ -181,6 +181,13 @@ impl World {
         command
     }
 
+    /// `ondue run` under a limit of the shell's, such as `-n 1024`.
+    pub fn run_under_ulimit(&self, limit: &str) -> Command {
+        let mut command = self.program("sh");
+        command.args(["-c", &format!(r#"ulimit {limit} && exec "$0" run "$@""#)]).arg(built("target/release/ondue"));
+        command
+    }
+
     pub fn ondue(&self, arguments: &[&str]) -> Output {
         Output::of(&mut self.command(arguments), b"")
     }

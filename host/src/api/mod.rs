@@ -40,6 +40,8 @@ struct Api {
     token_digest: [u8; 32],
     /// Bodies of many tasks that may be in memory at once.
     bulk_bodies: Arc<tokio::sync::Semaphore>,
+    /// Calls that may wait for a task at once. A quarter of the connections is kept for other calls.
+    waits: tokio::sync::Semaphore,
     scrape: health::LastScrape,
 }
 
@@ -55,6 +57,7 @@ pub fn start(address: &str, token: &str, daemon: Arc<Daemon>, queues: &[Queue]) 
         queues: queues.iter().map(|queue| queue.on_own_connection(Some(PATIENCE))).collect(),
         token_digest: Sha256::digest(token).into(),
         bulk_bodies: tokio::sync::Semaphore::new(4).into(),
+        waits: tokio::sync::Semaphore::new(server::most_connections() / 4 * 3),
         scrape: health::LastScrape::default(),
     });
     std::thread::Builder::new().name("api".into()).spawn(move || {

@@ -7,7 +7,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder};
 
-use crate::{Error, Invalid, State};
+use crate::{Change, Error, Invalid, State};
 
 const MEDIA_TYPE: &str = "application/problem+json";
 
@@ -39,7 +39,8 @@ impl Problem {
     }
 
     pub fn unknown_id() -> Self {
-        Self { outcome: Some("unknown_id"), ..Self::new(StatusCode::NOT_FOUND, "no task has this id") }
+        let detail = format!("no task has this id. {}", Change::WHY_UNKNOWN);
+        Self { outcome: Some("unknown_id"), ..Self::new(StatusCode::NOT_FOUND, detail) }
     }
 
     pub fn conflict(outcome: &'static str, state: State) -> Self {
@@ -51,7 +52,10 @@ impl Problem {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.status).expect("it was made from one");
-        (status, [(header::CONTENT_TYPE, MEDIA_TYPE)], Json(self)).into_response()
+        // A connection that stayed open would take the room that is kept for other calls.
+        let back_off = (status == StatusCode::TOO_MANY_REQUESTS)
+            .then_some([(header::RETRY_AFTER, "1"), (header::CONNECTION, "close")]);
+        (status, [(header::CONTENT_TYPE, MEDIA_TYPE)], back_off, Json(self)).into_response()
     }
 }
 
@@ -66,6 +70,8 @@ impl From<Error> for Problem {
         let status = match error {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Full => StatusCode::INSUFFICIENT_STORAGE,
+            // Sending it again will not help until an operator has acted.
+            Error::Refused { .. } | Error::Unfit(_) => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, error)
@@ -81,7 +87,9 @@ impl utoipa::IntoResponses for Problem {
             (408, "The body came too slowly"),
             (409, "A task's state stood in the way, and nothing changed"),
             (413, "The body is too large"),
-            (503, "Redis did not answer or refused; a change may have been made"),
+            (429, "Too many calls are waiting for tasks"),
+            (500, "Redis refused, for a reason that an operator must mend"),
+            (503, "Redis did not answer or confirm; a change may have been made"),
             (507, "Redis is full"),
         ];
         let response = |meaning| {

@@ -8,7 +8,8 @@ use hyper_util::service::TowerToHyperService;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-const MOST_CONNECTIONS: usize = 1024;
+use crate::sandbox::descriptors;
+
 /// For a request's head, and so also for an idle connection.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(15);
 const HEAD_BYTES: usize = 64 << 10;
@@ -16,11 +17,16 @@ const HEAD_BYTES: usize = 64 << 10;
 const LIFE: Duration = Duration::from_secs(300);
 const LAST_REQUEST: Duration = Duration::from_secs(120);
 
+/// Each takes some 30 kB of memory.
+pub fn most_connections() -> usize {
+    descriptors::for_api().min(8192)
+}
+
 pub async fn serve(listener: std::net::TcpListener, router: axum::Router) -> std::io::Result<()> {
     // The standard library's backlog of 128 would make a burst of new connections wait a second.
-    rustix::net::listen(&listener, MOST_CONNECTIONS as i32)?;
+    rustix::net::listen(&listener, most_connections() as i32)?;
     listener.set_nonblocking(true)?;
-    let (listener, room) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+    let (listener, room) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(most_connections())));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(HEAD_BYTES);
     while let Ok(permit) = room.clone().acquire_owned().await {

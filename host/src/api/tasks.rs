@@ -70,7 +70,11 @@ pub async fn add_many(
     let tasks = requests.iter().enumerate().map(task).collect::<Result<Vec<_>, _>>()?;
     to_the_end(&api, async move {
         let _room = room;
-        Ok(Json(queue.add_all(&tasks).await?))
+        let mut answers = Vec::with_capacity(tasks.len());
+        match queue.add_each(&tasks, &mut answers).await {
+            Ok(()) => Ok(Json(answers)),
+            Err(error) => Err(Problem::from(error).after_changing(answers.len() as u64)),
+        }
     })
     .await
 }
@@ -97,14 +101,19 @@ pub struct Waiting {
 /// Show a task
 #[utoipa::path(get, path = "/v1/tasks/{id}", params(("id" = String, Path), QueueName, Waiting), responses((status = 200, description = "The task", body = Task), Problem))]
 pub async fn show(
+    Shared(api): super::Shared,
     Chosen(queue): Chosen,
     Name(id): Name,
     Query(Waiting { wait }): Query<Waiting>,
 ) -> Answer<Json<Task>> {
-    if let Some(wait) = wait
-        && let Ok(finished) = tokio::time::timeout(parse_duration(&wait)?.min(LONGEST_WAIT), queue.wait(&id)).await
-    {
-        return finished?.map(Json).ok_or_else(Problem::unknown_id);
+    if let Some(wait) = wait {
+        let wait = parse_duration(&wait)?.min(LONGEST_WAIT);
+        let _room = api.waits.try_acquire().map_err(|_| {
+            Problem::new(StatusCode::TOO_MANY_REQUESTS, "too many calls are waiting: ask again, or ask without wait")
+        })?;
+        if let Ok(finished) = tokio::time::timeout(wait, queue.wait(&id)).await {
+            return finished?.map(Json).ok_or_else(Problem::unknown_id);
+        }
     }
     queue.show(&id).await?.map(Json).ok_or_else(Problem::unknown_id)
 }
@@ -189,16 +198,18 @@ pub async fn list(
 #[derive(Serialize, ToSchema)]
 pub struct Changed {
     id: String,
-    /// Always `done`.
+    /// What was done to the task: `cancelled`, `moved`, `retried` or `deleted`.
+    change: &'static str,
+    /// Always `done`. It is said of this request, and does not mean that the task has run.
     outcome: &'static str,
     /// The task's state before the change.
     was: State,
     due_ms: u64,
 }
 
-fn changed(id: String, change: Change) -> Answer<Json<Changed>> {
-    Err(match change {
-        Change::Done { was, due_ms } => return Ok(Json(Changed { id, outcome: "done", was, due_ms })),
+fn changed(id: String, change: &'static str, answer: Change) -> Answer<Json<Changed>> {
+    Err(match answer {
+        Change::Done { was, due_ms } => return Ok(Json(Changed { id, change, outcome: "done", was, due_ms })),
         Change::AlreadyRunning => Problem::conflict("already_running", State::Running),
         Change::AlreadyFinished { state } => Problem::conflict("already_finished", state),
         Change::AlreadyScheduled => Problem::conflict("already_scheduled", State::Scheduled),
@@ -210,7 +221,7 @@ fn changed(id: String, change: Change) -> Answer<Json<Changed>> {
 /// Cancel a scheduled task, or stop a running one; it stays in the history
 #[utoipa::path(delete, path = "/v1/tasks/{id}", params(("id" = String, Path), QueueName), responses((status = 200, description = "Cancelled", body = Changed), Problem))]
 pub async fn cancel(Chosen(queue): Chosen, Name(id): Name) -> Answer<Json<Changed>> {
-    changed(id.clone(), queue.cancel(&id).await?)
+    changed(id.clone(), "cancelled", queue.cancel(&id).await?)
 }
 
 /// Give `in` or `at`.
@@ -230,19 +241,19 @@ pub struct NewTime {
 pub async fn move_to(Chosen(queue): Chosen, Name(id): Name, body: Body) -> Answer<Json<Changed>> {
     let NewTime { delay, at, tz } = extract::object(&extract::text(body, 4096).await?)?;
     let when = parse_when(delay.as_deref(), given("at", at.as_deref())?.as_deref(), tz.as_deref(), None)?;
-    changed(id.clone(), queue.move_to(&id, when.ok_or(Invalid("give in or at".into()))?).await?)
+    changed(id.clone(), "moved", queue.move_to(&id, when.ok_or(Invalid("give in or at".into()))?).await?)
 }
 
 /// Run a task again, now, with its attempts reset
 #[utoipa::path(post, path = "/v1/tasks/{id}/retry", params(("id" = String, Path), QueueName), responses((status = 200, description = "Scheduled", body = Changed), Problem))]
 pub async fn retry(Chosen(queue): Chosen, Name(id): Name) -> Answer<Json<Changed>> {
-    changed(id.clone(), queue.retry(&id).await?)
+    changed(id.clone(), "retried", queue.retry(&id).await?)
 }
 
 /// Remove a task that is not running, which frees its id
 #[utoipa::path(post, path = "/v1/tasks/{id}/delete", params(("id" = String, Path), QueueName), responses((status = 200, description = "Removed", body = Changed), Problem))]
 pub async fn delete(Chosen(queue): Chosen, Name(id): Name) -> Answer<Json<Changed>> {
-    changed(id.clone(), queue.delete(&id).await?)
+    changed(id.clone(), "deleted", queue.delete(&id).await?)
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -21,12 +21,15 @@ Examples:
   ondue retry --digest 3fa9c1d2 --dry-run      all that a bad plugin ran, done tasks too";
 
 /// Says what happened, in words or JSON, and as the exit status.
-fn report(id: &str, change: Change, format: Format, done: impl FnOnce(State, u64) -> String) -> Outcome {
+fn report(id: &str, change: Change, past: &str, format: Format, done: impl FnOnce(State, u64) -> String) -> Outcome {
     #[derive(Serialize)]
     struct Answer<'a> {
         id: &'a str,
         #[serde(flatten)]
-        change: Change,
+        outcome: Change,
+        /// What was done, since an outcome of `done` could be taken to mean that the task ran.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        change: Option<&'a str>,
     }
     let shown = printable(id);
     let (words, exit) = match change {
@@ -43,8 +46,9 @@ fn report(id: &str, change: Change, format: Format, done: impl FnOnce(State, u64
         }
         Change::UnknownId => (super::inspect::unknown_id(id), Exit::UnknownId),
     };
+    let answer = Answer { id, outcome: change, change: (exit == Exit::Success).then_some(past) };
     match (format.json, exit) {
-        (true, _) => print::ignoring_closed_pipe(print::json(&Answer { id, change }))?,
+        (true, _) => print::ignoring_closed_pipe(print::json(&answer))?,
         (false, Exit::Success) => print::ignoring_closed_pipe(print::line(printable(&words)))?,
         (false, _) => print::note(words),
     }
@@ -63,7 +67,7 @@ pub struct Cancel {
 impl Cancel {
     pub async fn run(self) -> Outcome {
         let id = &self.id;
-        report(id, self.target.connect().await?.cancel(id).await?, self.format, |was, _| match was {
+        report(id, self.target.connect().await?.cancel(id).await?, "cancelled", self.format, |was, _| match was {
             State::Running => format!(
                 "cancelled {id}, which was running: its guest is being stopped, but requests that it sent stand"
             ),
@@ -89,7 +93,7 @@ impl Move {
         let (id, zone, when) = (&self.id, self.due.zone()?, self.due.when()?.context("give --in or --at")?);
         let queue = self.target.connect().await?;
         let now_ms = queue.now_ms().await?;
-        report(id, queue.move_to(id, when).await?, self.format, |_, due_ms| {
+        report(id, queue.move_to(id, when).await?, "moved", self.format, |_, due_ms| {
             format!("moved {id} to {}", print::moment(due_ms, now_ms, &zone))
         })
     }
@@ -120,7 +124,7 @@ impl Bulk {
             if matches!(answer, Change::AlreadyFinished { .. }) && !self.format.json {
                 print::note("the history has dropped its details, so it cannot run again: add it anew with --replace");
             }
-            return report(id, answer, self.format, |was, _| format!("{past} {id}, which was {was}"));
+            return report(id, answer, past, self.format, |was, _| format!("{past} {id}, which was {was}"));
         }
 
         let filter = self.filter.filter(queue.now_ms().await?)?;

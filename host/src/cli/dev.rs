@@ -22,7 +22,7 @@ pub fn run(mut run: Run) -> Outcome {
     }
     let file = File::find()?;
     run.daemon = run.daemon.or(&file)?;
-    run::start_logging(&run.daemon)?;
+    super::logging::start(&run.daemon)?;
     let plugins = run.directories.plugins(&file);
     std::fs::create_dir_all(&plugins).with_context(|| format!("cannot create {}", plugins.display()))?;
 

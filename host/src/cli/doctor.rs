@@ -1,12 +1,16 @@
 //! `ondue doctor`: what is wrong with Redis, the queues and the plugins, and what to do about it.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::print::{self, Format};
 use super::settings::{Directories, File, Target};
 use super::{Exit, Outcome};
-use crate::registry::Plugin;
+use crate::queue::markers::{Markers, Mode};
+use crate::registry::{Plugin, lacks_manifest};
 use crate::sandbox::Sandbox;
+use crate::task::Key;
 use crate::{Cursor, Filter, Queue, State, Stats, Waiting};
 
 /// Members are decoded one by one, so only the soonest are looked at.
@@ -53,13 +57,19 @@ impl Findings {
 impl Doctor {
     pub async fn run(self) -> Outcome {
         let (file, mut findings) = (File::find()?, Findings::default());
+        let mut with_manifests = BTreeSet::new();
         for (name, queue) in self.target.connect_each(&file).await {
             findings.about = format!("queue {name}");
-            if let Err(error) = async { check_queue(&queue?, &mut findings).await }.await {
+            let check = async {
+                let queue = queue?;
+                check_queue(&queue, &mut findings).await?;
+                queue.executors_with_manifests().await.map(|executors| with_manifests.extend(executors))
+            };
+            if let Err(error) = check.await {
                 findings.add(Level::Problem, error.to_string());
             }
         }
-        self.check_plugin_files(&file, &mut findings)?;
+        self.check_plugin_files(&file, &with_manifests, &mut findings)?;
 
         let has_problem = findings.all.iter().any(|finding| finding.level == Level::Problem);
         if self.format.json {
@@ -73,23 +83,36 @@ impl Doctor {
         Ok(if has_problem { Exit::Failure } else { Exit::Success })
     }
 
-    fn check_plugin_files(&self, file: &File, findings: &mut Findings) -> anyhow::Result<()> {
+    fn check_plugin_files(
+        &self,
+        file: &File,
+        with_manifests: &BTreeSet<String>,
+        findings: &mut Findings,
+    ) -> anyhow::Result<()> {
         let dir = self.directories.plugins(file);
         findings.about = dir.display().to_string();
         // A machine that only produces has none.
         let Ok(executors) = crate::registry::executors_in(&dir) else { return Ok(()) };
         let sandbox = Sandbox::new(1, self.directories.cache(file).as_deref())?;
-        let errors: Vec<_> =
-            executors.iter().filter_map(|executor| Plugin::load(&dir, executor, &sandbox).err()).collect();
+        let error = |executor: &str| match Plugin::load(&dir, executor, &sandbox) {
+            Ok(plugin) if !plugin.has_manifest && with_manifests.contains(executor) => {
+                Some(lacks_manifest(&dir, executor))
+            }
+            loaded => loaded.err().map(|error| format!("{error:#}")),
+        };
+        let errors: Vec<_> = executors.iter().filter_map(|executor| error(executor)).collect();
         findings
             .add(Level::Ok, format!("{} would load", print::count((executors.len() - errors.len()) as u64, "plugin")));
-        errors.into_iter().for_each(|error| findings.add(Level::Problem, format!("would not load: {error:#}")));
+        errors.into_iter().for_each(|error| findings.add(Level::Problem, format!("would not load: {error}")));
         Ok(())
     }
 }
 
 async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()> {
+    // First, as it names a missing permission that would stop the other checks.
+    check_writes(queue, findings).await?;
     check_server(queue, findings).await?;
+    queue.check_keys().await?;
     let stats = queue.stats().await?;
     check_members(queue, &stats, findings).await?;
 
@@ -167,13 +190,52 @@ async fn check_server(queue: &Queue, findings: &mut Findings) -> crate::Result<(
     Ok(())
 }
 
+/// Tries what a daemon and a producer will do, since `INFO` does not tell whether Redis would let them.
+async fn check_writes(queue: &Queue, findings: &mut Findings) -> crate::Result<()> {
+    let refusals = queue.rehearse().await?;
+    for (code, cause) in &refusals.others {
+        let remedy = match code.as_str() {
+            "READONLY" => "this is a replica, so name the primary, or its Sentinels, in --redis",
+            "MISCONF" => "it cannot save to its disk, as its own log shows",
+            "NOREPLICAS" => "bring a replica back, or lower min-replicas-to-write",
+            "OOM" => "raise maxmemory, or delete dead tasks",
+            _ => "ondue needs that command",
+        };
+        findings.add(Level::Problem, format!("Redis refuses: {remedy} ({cause})"));
+    }
+    if !refusals.missing.is_empty() {
+        findings.add(
+            Level::Problem,
+            format!("the Redis user lacks permissions: add {} to its ACL", refusals.missing.join(" ")),
+        );
+    }
+    if !refusals.advised.is_empty() {
+        findings.add(Level::Warning, format!("ondue works better if Redis allows {}", refusals.advised.join(" ")));
+    }
+    if refusals.missing.is_empty() && refusals.others.is_empty() {
+        match queue.try_durability().await {
+            Ok(()) => findings.add(Level::Ok, "Redis takes a write with the durability that is set".into()),
+            Err(crate::Error::Unconfirmed(keeper)) => findings.add(
+                Level::Problem,
+                format!(
+                    "{keeper} did not confirm a write, so every change will fail: mend that, or change --durability"
+                ),
+            ),
+            Err(error) => findings.add(Level::Problem, error.to_string()),
+        }
+    }
+    Ok(())
+}
+
 async fn check_members(queue: &Queue, stats: &Stats, findings: &mut Findings) -> crate::Result<()> {
     let (filter, mut cursor) = (Filter::default().state(State::Incoming), Some(Cursor::default()));
     let (mut seen, mut undecodable, mut first_error, mut misdated) = (0, 0, None, 0);
+    let mut marker = None;
     while let Some(from) = cursor.filter(|_| seen < MEMBERS_CHECKED) {
         let page = queue.scan(&filter, from, MEMBERS_CHECKED - seen).await?;
         (cursor, seen) = (page.next, seen + page.tasks.len());
         for task in page.tasks {
+            marker = marker.or_else(|| task.member?.decode().ok()?.marker);
             undecodable += u64::from(task.error.is_some());
             first_error = first_error.or(task.error);
             misdated += u64::from(
@@ -188,6 +250,13 @@ async fn check_members(queue: &Queue, stats: &Stats, findings: &mut Findings) ->
             format!("{} cannot be decoded and will be dead when due; the first: {error}", members(undecodable)),
         ),
         None => findings.add(Level::Ok, format!("{seen} of {} decoded", members(stats.counts.incoming))),
+    }
+    queue.member_warnings().await?.into_iter().for_each(|warning| findings.add(Level::Warning, warning));
+    if let Some(marker) = marker
+        && let Err(error) = Markers::new(queue, Mode::Keep).check(&[(Key::random(), &marker)], stats.now_ms).await
+    {
+        findings
+            .add(Level::Warning, format!("tasks with Lilishop's markers will wait, unless --markers is off: {error}"));
     }
     if stats.implausible_scores > 0 {
         let fact = format!("{} scored in micro- or nanoseconds will never fall due", members(stats.implausible_scores));

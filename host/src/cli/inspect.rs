@@ -21,7 +21,7 @@ pub struct Show {
 }
 
 pub fn unknown_id(id: &str) -> String {
-    format!("unknown id: no task is {}", printable(id))
+    format!("unknown id: no task is {}. {}", printable(id), crate::Change::WHY_UNKNOWN)
 }
 
 impl Show {

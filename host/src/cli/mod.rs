@@ -9,6 +9,7 @@ mod dev;
 mod doctor;
 mod filter;
 mod inspect;
+mod logging;
 mod overview;
 mod print;
 mod run;
@@ -115,11 +116,15 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let exit = dispatch(Command::parse()).unwrap_or_else(|error| {
+    let outcome = dispatch(Command::parse());
+    // A daemon must exit even if nobody reads its log.
+    let can_print = logging::finish();
+    let exit = outcome.unwrap_or_else(|error| {
         if print::is_closed_pipe(&error) {
             return Exit::Success;
+        } else if can_print {
+            print::note(format_args!("error: {}", printable(&format!("{error:#}"))));
         }
-        print::note(format_args!("error: {}", printable(&format!("{error:#}"))));
         Exit::Failure
     });
     ExitCode::from(exit as u8)

@@ -114,6 +114,14 @@ pub fn relative(ms: u64, now_ms: u64) -> String {
     }
 }
 
+/// The known name that `name` may be a slip for: a typo in up to a third of its letters, or one being part of the other.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    known.into_iter().min_by_key(|other| strsim::damerau_levenshtein(&name.to_lowercase(), &other.to_lowercase()))
+    let name = name.to_lowercase();
+    let alike = known.into_iter().filter_map(|other| {
+        let lower = other.to_lowercase();
+        let (distance, shorter) = (strsim::damerau_levenshtein(&name, &lower), name.len().min(lower.len()));
+        let is_part = shorter >= 4 && (name.contains(&lower) || lower.contains(&name));
+        (is_part || distance <= name.len().max(lower.len()) / 3).then_some((distance, other))
+    });
+    alike.min().map(|(_, other)| other)
 }

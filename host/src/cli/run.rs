@@ -1,17 +1,15 @@
 //! `ondue run`: from settings to a running daemon, with its threads, logs and signals.
 
-use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
-use super::settings::{DaemonSettings, Directories, File, LogFormat, Target};
-use super::{Exit, Outcome};
+use super::settings::{DaemonSettings, Directories, File, Target};
+use super::{Exit, Outcome, logging};
 use crate::daemon::{Config, Daemon};
 use crate::queue::daemons::Retention;
+use crate::sandbox::descriptors;
 use crate::worker::trace;
 
 #[derive(clap::Args)]
@@ -27,7 +25,7 @@ pub struct Run {
 pub fn run(mut run: Run) -> Outcome {
     let file = File::find()?;
     run.daemon = run.daemon.or(&file)?;
-    start_logging(&run.daemon)?;
+    logging::start(&run.daemon)?;
     // Under `nohup`, or from a log rotator, a hang-up does not mean stop.
     serve(&run, &file, false)
 }
@@ -38,7 +36,6 @@ pub fn serve(run: &Run, file: &File, stop_at_hangup: bool) -> Outcome {
     let token =
         || run.daemon.token.as_ref().context("--listen needs a token: set ONDUE_TOKEN, say to `openssl rand -hex 24`");
     let listen = run.daemon.listen.as_ref().map(|address| token().map(|token| (address, token))).transpose()?;
-    raise_open_file_limit();
     let tracer = trace::start()?;
     let outcome = super::block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -74,7 +71,7 @@ pub fn serve(run: &Run, file: &File, stop_at_hangup: bool) -> Outcome {
 }
 
 fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
-    let settings = &run.daemon;
+    let (settings, connections) = (&run.daemon, descriptors::for_guests());
     let seconds = |setting: Option<crate::text_file::Parsed<Duration>>, default| {
         setting.map_or(Duration::from_secs(default), |it| it.0)
     };
@@ -88,7 +85,8 @@ fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
             settings.keep_done.unwrap_or(Retention::DEFAULT_TASKS),
             seconds(settings.remember_ids, 3600),
         ),
-        slots: settings.slots.map_or(2048, |slots| slots.get().into()),
+        // An attempt may need a connection. A task that would wait for one is better left for another daemon to claim.
+        slots: settings.slots.map_or(connections.min(2048), |slots| slots.get().into()),
         memory_budget: settings.memory_budget.map_or_else(default_memory_budget, |budget| Ok(budget.0.0))? as usize,
         allow_eviction: settings.allow_eviction.unwrap_or(false),
     })
@@ -107,34 +105,4 @@ fn default_memory_budget() -> anyhow::Result<u64> {
     // Under `ulimit -v`, stacks and room to grow take about as much address space as the guests' own memory.
     let address_space = rustix::process::getrlimit(rustix::process::Resource::As).current.map(|bytes| bytes / 4);
     Ok([cgroup, address_space].into_iter().flatten().fold(system.total_memory(), u64::min) / 2)
-}
-
-/// Each attempt may hold a connection, and the usual soft limit is 1,024, or 256 on macOS.
-fn raise_open_file_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(if cfg!(target_os = "macos") { 10_240 } else { 1 << 20 });
-    if current.is_some_and(|current| current < wanted) {
-        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
-    }
-}
-
-pub fn start_logging(settings: &DaemonSettings) -> anyhow::Result<()> {
-    let level = settings.log_level.as_deref().unwrap_or("info");
-    // A bare level is for ondue and its guests, not for the compiler and every other library.
-    let directives = level.split(',').map(|part| match part.trim().parse::<LevelFilter>() {
-        Ok(level) => Ok(format!("{},ondue={level},guest={level}", level.min(LevelFilter::WARN))),
-        Err(_) if part.contains('=') => Ok(part.to_owned()),
-        // The filter would take it for a module's name, and log nothing.
-        Err(_) => Err(anyhow::anyhow!("{part:?} is not a log level: use error, warn, info, debug or trace")),
-    });
-    let directives = directives.collect::<anyhow::Result<Vec<_>>>()?.join(",");
-    let filter = EnvFilter::try_new(directives).with_context(|| format!("bad log level {level:?}"))?;
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
-    match settings.log_format {
-        Some(LogFormat::Json) => logs.json().flatten_event(true).init(),
-        _ => logs.with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init(),
-    }
-    Ok(())
 }

@@ -35,6 +35,12 @@ pub struct Target {
     /// A PEM file of the authorities to trust for Redis's TLS, in place of the system's
     #[arg(long, env = "ONDUE_REDIS_CA", value_name = "FILE", hide_short_help = true)]
     redis_ca: Option<PathBuf>,
+    /// A PEM file of the certificate to show to Redis
+    #[arg(long, env = "ONDUE_REDIS_CERT", value_name = "FILE", hide_short_help = true)]
+    redis_cert: Option<PathBuf>,
+    /// A PEM file of that certificate's key [default: the certificate's file]
+    #[arg(long, env = "ONDUE_REDIS_KEY", value_name = "FILE", hide_short_help = true)]
+    redis_key: Option<PathBuf>,
     /// How producers write the queue's key [default: plain]
     #[arg(long, env = "ONDUE_KEY_ENCODING", hide_short_help = true)]
     key_encoding: Option<KeyEncoding>,
@@ -61,7 +67,7 @@ pub struct Directories {
     /// The plugin directory [default: plugins]
     #[arg(long, env = "ONDUE_PLUGINS", value_name = "DIR")]
     pub plugins: Option<PathBuf>,
-    /// Where compiled code is kept [default: ondue in the user's cache directory]
+    /// Where compiled code and the last good plugins are kept [default: ondue in the user's cache directory]
     #[arg(long, env = "ONDUE_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
 }
@@ -167,8 +173,9 @@ impl<'de> Deserialize<'de> for KnownKey {
         if known.contains(&key.as_str()) {
             return Ok(Self(key));
         }
-        let nearest = super::print::nearest(&key, known).unwrap_or_default();
-        Err(D::Error::custom(format!("unknown setting `{key}`; the nearest is `{nearest}`")))
+        let hint = super::print::nearest(&key, known).map(|nearest| format!("; the nearest is `{nearest}`"));
+        let hint = hint.unwrap_or_else(|| ": the settings are the flags of `ondue run --help`".into());
+        Err(D::Error::custom(format!("unknown setting `{key}`{hint}")))
     }
 }
 
@@ -204,6 +211,8 @@ impl Target {
             key_encoding: self.key_encoding.or(own.key_encoding).or(file.target.key_encoding).unwrap_or_default(),
             durability: self.durability.or(file.target.durability).unwrap_or_default(),
             ca_file: self.redis_ca.clone().or(file.resolve(&file.target.redis_ca)),
+            cert_file: self.redis_cert.clone().or(file.resolve(&file.target.redis_cert)),
+            key_file: self.redis_key.clone().or(file.resolve(&file.target.redis_key)),
             timeout: timeout.unwrap_or(Options::default().timeout),
         };
         Queue::connect_with(self.url(file), name, options).await

@@ -2,9 +2,11 @@
 
 mod cron;
 mod heartbeat;
+mod manifests;
 mod sweeper;
 mod trimmer;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -19,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::queue::daemons::{Presence, Retention};
 use crate::queue::{self, Error, Queue, persist};
-use crate::registry::{self, Plugins};
+use crate::registry::{self, KnownManifests, Plugins};
 use crate::sandbox::Sandbox;
 use crate::sandbox::budget::Budget;
 use crate::task::attempt::Interruption;
@@ -50,6 +52,7 @@ pub struct Daemon {
     config: Config,
     identity: report::Daemon,
     host: worker::Host,
+    known_manifests: Arc<KnownManifests>,
     queues: Vec<Served>,
     /// Cancelled when running attempts get no more time.
     interrupting: CancellationToken,
@@ -67,12 +70,17 @@ struct Served {
 impl Daemon {
     /// Guests have threads of their own, so however busy they are, the caller's runtime keeps leases and intake going.
     pub async fn new(config: Config, queues: &[(Queue, admission::Settings)]) -> anyhow::Result<Arc<Self>> {
+        let mut recorded = BTreeMap::new();
         for (queue, _) in queues {
             check(queue, config.allow_eviction).await?;
+            recorded.insert(queue.name().to_owned(), queue.executors_with_manifests().await?);
         }
         let sandbox = Arc::new(Sandbox::new(config.slots, config.cache_dir.as_deref())?);
+        let (dir, cache_dir) = (config.plugins.clone(), config.cache_dir.as_deref());
+        let (plugins, known_manifests) =
+            registry::watch(dir, cache_dir, config.scan_interval, sandbox.clone(), recorded)?;
         let host = worker::Host {
-            plugins: registry::watch(config.plugins.clone(), config.scan_interval, sandbox.clone())?,
+            plugins,
             runners: Runners::new(sandbox, Budget::new(config.slots, config.memory_budget))?,
             stopping: CancellationToken::new(),
         };
@@ -86,6 +94,7 @@ impl Daemon {
             config,
             identity,
             host,
+            known_manifests,
             queues,
             interrupting: CancellationToken::new(),
             bulk_changes: Arc::default(),
@@ -158,6 +167,7 @@ impl Daemon {
         let worker = Worker::start(queue, now_ms, served.settings, &self.host, loops);
         loops.spawn(heart.run(worker.clone()));
         loops.spawn(cron::run(worker.clone()));
+        loops.spawn(manifests::run(queue.clone(), self.host.plugins.clone(), self.known_manifests.clone()));
         loops.spawn(sweeper::Sweeper::new(&worker.queue).run());
         loops.spawn(trimmer::Trimmer::new(&worker).run());
         tracing::info!(queue = queue.name(), redis = queue.server(), "serving");
@@ -175,10 +185,16 @@ impl Daemon {
     /// Why the daemon is not claiming as it should, if it is not. One that stands by for older daemons is ready, since
     /// a rolling upgrade stops those only once it is.
     pub fn unready(&self) -> Option<String> {
+        let plugins = self.plugins();
         if self.host.stopping.is_cancelled() {
             return Some("stopping".into());
-        } else if !self.plugins().first_scan_done {
+        } else if !plugins.first_scan_done {
             return Some("loading plugins".into());
+        } else if let Some(executor) = plugins.never_served.first() {
+            // Only since the start, or one bad new file would take every running daemon out of service at once.
+            return Some(format!(
+                "the plugin {executor} does not load, and there is no last good version: see the log"
+            ));
         }
         let is_stalled = |served: &&Served| served.worker.get().is_some_and(|worker| worker.stalled_for() > STALL);
         let stalled = self.queues.iter().find(is_stalled)?;

@@ -123,9 +123,14 @@ impl Queue {
     ///
     /// They travel in batches of 256, so after any other error the earlier ones may have been added. Give them
     /// ids to make a repeat safe.
-    pub async fn add_all(&self, mut tasks: &[NewTask]) -> Result<Vec<Added>> {
-        tasks.iter().try_for_each(NewTask::check)?;
+    pub async fn add_all(&self, tasks: &[NewTask]) -> Result<Vec<Added>> {
         let mut answers = Vec::with_capacity(tasks.len());
+        self.add_each(tasks, &mut answers).await.map(|()| answers)
+    }
+
+    /// After an error, `answers` has those of the batches that were added before it.
+    pub(crate) async fn add_each(&self, mut tasks: &[NewTask], answers: &mut Vec<Added>) -> Result<()> {
+        tasks.iter().try_for_each(NewTask::check)?;
         let receipts = Key::random();
         let mut next_batch = || {
             let batch = tasks.split_off(..batch_length(tasks.iter().map(|task| (1, task.param.get().len()))))?;
@@ -142,7 +147,7 @@ impl Queue {
             (added, batch) = tokio::join!(self.add_batch(this, receipts), meanwhile);
             answers.extend(added?);
         }
-        Ok(answers)
+        Ok(())
     }
 
     async fn add_batch(&self, batch: Vec<Prepared<'_>>, receipts: Key) -> Result<Vec<Added>> {

@@ -4,105 +4,94 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use redis::aio::MultiplexedConnection;
-use redis::io::tcp::TcpSettings;
-use redis::{AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult, Value};
+use redis::{AsyncConnectionConfig, ConnectionAddr, IntoConnectionInfo, RedisError, RedisResult, Value};
 
 use super::Options;
+use super::endpoint::{Endpoint, Node, bad_url};
+use super::sentinel::Sentinels;
 use crate::task::Invalid;
 
-type Node = (String, u16);
+/// A handful of a Cluster's nodes is enough to find the rest again.
+const NODES_REMEMBERED: usize = 8;
 
 #[derive(Clone)]
 pub(super) struct Address {
     /// Credentials, database and TLS settings, and unless Sentinel is asked, the first node to try.
-    info: ConnectionInfo,
-    sentinel: Option<Sentinel>,
+    named: Endpoint,
+    pub sentinels: Option<Arc<Sentinels>>,
     /// A Cluster's nodes as last seen, so that the one in the URL may go away.
     cluster: Arc<Mutex<Vec<Node>>>,
 }
 
-#[derive(Clone)]
-struct Sentinel {
-    nodes: Vec<ConnectionInfo>,
-    primary: String,
-}
+/// The server that holds a slot, with the connection on which it said so itself, if it did.
+type Found = (Endpoint, Option<MultiplexedConnection>);
 
 impl Address {
     pub fn parse(url: &str, options: &Options) -> Result<Self, Invalid> {
-        let (info, sentinel) = match url.trim().split_once("+sentinel://") {
+        let (named, sentinels) = match url.trim().split_once("+sentinel://") {
             Some((scheme, rest)) => parse_sentinel(scheme, rest, options)?,
-            None => (parse_server(url.trim(), options)?, None),
+            None => (Endpoint::parse(url.trim(), options)?, None),
         };
-        Ok(Self { info, sentinel, cluster: Arc::default() })
+        Ok(Self { named, sentinels, cluster: Arc::default() })
     }
 
     /// What to call the server before any has answered.
     pub fn describe(&self) -> String {
-        match &self.sentinel {
-            Some(sentinel) => format!("{} (Sentinel for {})", self.info.addr(), sentinel.primary),
-            None => self.info.addr().to_string(),
+        match &self.sentinels {
+            Some(sentinels) => format!("{} (Sentinel for {})", self.named, sentinels.name),
+            None => self.named.to_string(),
         }
     }
 
+    /// `blame` is told of the server that an error or a timeout from then on would be about.
     pub async fn connect(
         &self,
         slot: u16,
         config: &AsyncConnectionConfig,
-    ) -> RedisResult<(MultiplexedConnection, ConnectionInfo)> {
-        // Asking every node at once means that a dead one costs no time.
-        match &self.sentinel {
-            Some(sentinel) => {
-                let asked =
-                    sentinel.nodes.iter().map(|node| Box::pin(self.ask_sentinel(node, &sentinel.primary, config)));
-                Ok(futures_util::future::select_ok(asked).await?.0)
-            }
-            None => {
-                let known: Vec<_> = self.cluster.lock().unwrap().iter().map(|node| self.at(node)).collect();
-                let asked = known
-                    .into_iter()
-                    .chain([self.info.clone()])
-                    .map(|node| Box::pin(self.ask_node(node, slot, config)));
-                Ok(futures_util::future::select_ok(asked).await?.0)
+        blame: impl Fn(&Endpoint),
+    ) -> RedisResult<(MultiplexedConnection, Endpoint)> {
+        let (server, connection) = match &self.sentinels {
+            Some(sentinels) => (self.named.at(&sentinels.find_primary().await?), None),
+            None => self.ask_nodes(slot, config).await.map_err(|(node, error)| {
+                blame(&node);
+                error
+            })?,
+        };
+        blame(&server);
+        let mut connection = match connection {
+            Some(connection) => connection,
+            None => server.open(config).await?,
+        };
+        if self.sentinels.is_some() {
+            let role: redis::InfoDict = redis::cmd("INFO").arg("replication").query_async(&mut connection).await?;
+            if role.get::<String>("role").as_deref() != Some("master") {
+                return Err(std::io::Error::other("Sentinel names a server that is not a primary").into());
             }
         }
+        Ok((connection, server))
     }
 
-    async fn ask_sentinel(
-        &self,
-        sentinel: &ConnectionInfo,
-        primary: &str,
-        config: &AsyncConnectionConfig,
-    ) -> RedisResult<(MultiplexedConnection, ConnectionInfo)> {
-        let mut connection = open(sentinel, config).await?;
-        let node: Option<Node> =
-            redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(primary).query_async(&mut connection).await?;
-        let unknown = (redis::ErrorKind::MasterNameNotFoundBySentinel, "Sentinel knows no primary of that name");
-        let info = self.at(&node.ok_or(unknown)?);
-        let mut connection = open(&info, config).await?;
-        let role: redis::InfoDict = redis::cmd("INFO").arg("replication").query_async(&mut connection).await?;
-        if role.get::<String>("role").as_deref() != Some("master") {
-            return Err(std::io::Error::other("Sentinel names a server that is not a primary").into());
-        }
-        Ok((connection, info))
+    /// Asking every node at once means that a dead one costs no time.
+    async fn ask_nodes(&self, slot: u16, config: &AsyncConnectionConfig) -> Result<Found, (Endpoint, RedisError)> {
+        let known: Vec<_> = self.cluster.lock().unwrap().iter().map(|node| self.named.at(node)).collect();
+        let asked = known.into_iter().chain([self.named.clone()]).map(|node| {
+            Box::pin(async move { self.ask_node(&node, slot, config).await.map_err(|error| (node, error)) })
+        });
+        Ok(futures_util::future::select_ok(asked).await?.0)
     }
 
-    async fn ask_node(
-        &self,
-        node: ConnectionInfo,
-        slot: u16,
-        config: &AsyncConnectionConfig,
-    ) -> RedisResult<(MultiplexedConnection, ConnectionInfo)> {
-        let mut connection = open(&node, config).await?;
+    async fn ask_node(&self, node: &Endpoint, slot: u16, config: &AsyncConnectionConfig) -> RedisResult<Found> {
+        let mut connection = node.open(config).await?;
         let info: redis::InfoDict = redis::cmd("INFO").arg("cluster").query_async(&mut connection).await?;
         if info.get("cluster_enabled") != Some(1) {
-            return Ok((connection, node));
+            return Ok((node.clone(), Some(connection)));
         }
         let ranges: Vec<Vec<Value>> = redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await?;
         let mut nodes = Vec::new();
         let mut owner = None;
         for range in &ranges {
             let [Value::Int(first), Value::Int(last), holders @ ..] = range.as_slice() else { continue };
-            let holders: Vec<Node> = holders.iter().filter_map(|holder| cluster_node(holder, &node)).collect();
+            let holders: Vec<Node> = holders.iter().filter_map(|holder| cluster_node(holder, node)).collect();
             if (*first..=*last).contains(&slot.into()) {
                 owner = holders.first().cloned();
             }
@@ -110,75 +99,29 @@ impl Address {
         }
         nodes.sort();
         nodes.dedup();
-        // A handful is enough to find the rest again.
-        nodes.truncate(8);
+        nodes.truncate(NODES_REMEMBERED);
         *self.cluster.lock().unwrap() = nodes;
-        let owner =
-            self.at(&owner.ok_or_else(|| std::io::Error::other("no node of the Cluster serves the queue's slot"))?);
-        if owner.addr() != node.addr() {
-            connection = open(&owner, config).await?;
-        }
-        Ok((connection, owner))
-    }
-
-    fn at(&self, node: &Node) -> ConnectionInfo {
-        let mut addr = self.info.addr().clone();
-        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut addr {
-            (*host, *port) = node.clone();
-        }
-        self.info.clone().set_addr(addr)
+        let owner = owner.ok_or_else(|| std::io::Error::other("no node of the Cluster serves the queue's slot"))?;
+        Ok((self.named.at(&owner), (node.node() == Some(owner)).then_some(connection)))
     }
 }
 
-pub(super) async fn open(info: &ConnectionInfo, config: &AsyncConnectionConfig) -> RedisResult<MultiplexedConnection> {
+pub(super) async fn open(
+    info: &redis::ConnectionInfo,
+    config: &AsyncConnectionConfig,
+) -> RedisResult<MultiplexedConnection> {
     redis::Client::open(info.clone())?.get_multiplexed_async_connection_with_config(config).await
 }
 
 /// A node that gives no host means the one that was asked.
-fn cluster_node(holder: &Value, asked: &ConnectionInfo) -> Option<Node> {
+fn cluster_node(holder: &Value, asked: &Endpoint) -> Option<Node> {
     let [host, Value::Int(port), ..] = holder.as_sequence()? else { return None };
-    let host = match (redis::from_redis_value_ref::<String>(host), asked.addr()) {
-        (Ok(host), _) if !host.is_empty() => host,
-        (_, ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. }) => host.clone(),
-        _ => return None,
-    };
-    Some((host, u16::try_from(*port).ok()?))
-}
-
-/// The URL may hold a password, so no message repeats it.
-fn bad_url() -> Invalid {
-    Invalid(
-        "the Redis URL is not valid: write redis://[user:password@]host[:port][/db], rediss://... for TLS, or \
-         redis+sentinel://host:port,.../primary-name, and percent-encode the password"
-            .into(),
-    )
-}
-
-fn parse_server(url: &str, options: &Options) -> Result<ConnectionInfo, Invalid> {
-    // An unescaped `#` or `?` would make the start of a password look like a host and port, and be printed.
-    let parsed = redis::parse_redis_url(url).ok_or_else(bad_url)?;
-    if [parsed.query(), parsed.fragment()].into_iter().flatten().any(|part| part.contains('@')) {
-        return Err(bad_url());
-    }
-    let mut info = url.into_connection_info().map_err(|_| bad_url())?;
-    if let ConnectionAddr::TcpTls { .. } = info.addr() {
-        // An application that has chosen its own provider keeps it.
-        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        if let Some(path) = &options.ca_file {
-            let bad_file =
-                |error: &dyn std::fmt::Display| Invalid(format!("cannot use the CA file {}: {error}", path.display()));
-            let root_cert = Some(std::fs::read(path).map_err(|error| bad_file(&error))?);
-            let client = redis::Client::build_with_tls(info, redis::TlsCertificates { client_tls: None, root_cert });
-            info = client.map_err(|error| bad_file(&error))?.get_connection_info().clone();
-        }
-    }
-    // Scores are compared as the text that RESP2 gives.
-    let settings = info.redis_settings().clone().set_skip_set_lib_name().set_protocol(redis::ProtocolVersion::RESP2);
-    Ok(info.set_redis_settings(settings).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+    let host = redis::from_redis_value_ref::<String>(host).ok().filter(|host| !host.is_empty());
+    Some((host.or_else(|| Some(asked.node()?.0))?, u16::try_from(*port).ok()?))
 }
 
 /// `[user:password@]host:port,.../primary[/db][?sentinel_username=...&sentinel_password=...]`
-fn parse_sentinel(scheme: &str, rest: &str, options: &Options) -> Result<(ConnectionInfo, Option<Sentinel>), Invalid> {
+fn parse_sentinel(scheme: &str, rest: &str, options: &Options) -> Result<(Endpoint, Option<Arc<Sentinels>>), Invalid> {
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (credentials, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
     let (hosts, path) = rest.split_once('/').ok_or_else(bad_url)?;
@@ -193,9 +136,9 @@ fn parse_sentinel(scheme: &str, rest: &str, options: &Options) -> Result<(Connec
         .split(',')
         .map(|host| if host.ends_with(']') || !host.contains(':') { format!("{host}:26379") } else { host.to_owned() })
         .collect();
-    let nodes = hosts.iter().map(|host| parse_server(&format!("{scheme}://{user}:{password}@{host}"), options));
-    let sentinel = Sentinel { nodes: nodes.collect::<Result<_, _>>()?, primary: primary.to_owned() };
-    Ok((parse_server(&format!("{scheme}://{credentials}@{}/{db}", hosts[0]), options)?, Some(sentinel)))
+    let endpoints = hosts.iter().map(|host| Endpoint::parse(&format!("{scheme}://{user}:{password}@{host}"), options));
+    let sentinels = Sentinels::new(primary, endpoints.collect::<Result<_, _>>()?, options.timeout);
+    Ok((Endpoint::parse(&format!("{scheme}://{credentials}@{}/{db}", hosts[0]), options)?, Some(sentinels)))
 }
 
 pub fn check_url(url: &str) -> Result<(), Invalid> {

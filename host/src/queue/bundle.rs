@@ -8,7 +8,7 @@ macro_rules! modules {
 const MODULES: &[(&str, &str)] = modules![
     "attempts" "by_id" "call" "claiming" "claims" "clock" "counts" "due" "effects" "failures" "finish" "finished_ids"
     "history" "holds" "input" "intake" "keys" "lanes" "lines" "meta" "rates" "record" "resends" "state" "status"
-    "store" "streams" "tasks" "waiting"
+    "store" "streams" "tasks" "waiters" "waiting"
 ];
 
 const REQUIRE: (&str, &str) = ("require", include_str!("lua/require.lua"));
@@ -52,8 +52,10 @@ impl Bundle {
         Self { script: redis::Script::new(&(text + source)), keys, files }
     }
 
-    /// Rewrites each place that an error of Redis's names, such as `user_script:412`, as a file and its line.
+    /// Rewrites each place that an error of Redis's names, such as `user_script:412`, as a file and its line, and
+    /// the script's hash as its name.
     pub fn explain(&self, error: &str) -> String {
+        let error = error.replace(self.script.get_hash(), self.files.last().map_or("", |(name, _)| name));
         let mut parts = error.split("user_script:");
         let mut explained = parts.next().unwrap_or_default().to_owned();
         for part in parts.map(str::trim_start) {

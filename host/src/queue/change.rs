@@ -26,6 +26,12 @@ pub enum Change {
     UnknownId,
 }
 
+#[cfg(feature = "daemon")]
+impl Change {
+    pub(crate) const WHY_UNKNOWN: &str =
+        "It was never added to this queue, or was deleted, or finished and has since left the history";
+}
+
 /// As `lua/modules/by_id.lua` takes it.
 #[derive(Serialize, Default)]
 pub(super) struct Request<'a> {
@@ -53,6 +59,9 @@ enum Outcome {
     Unrunnable,
     Unknown,
 }
+
+/// For each id: what came of it, the state that it had, and its due time.
+type Answers = Vec<(Outcome, State, u64)>;
 
 /// A command that works on stored tasks and on members alike.
 impl MemberChange {
@@ -93,22 +102,33 @@ impl Queue {
     }
 
     async fn change_anywhere(&self, id: &str, change: MemberChange) -> Result<Change> {
-        let change_stored = async || {
+        let change_stored = async |needs_confirming: fn(&Answers) -> bool| {
             let (call, due) = change.on_stored_task();
-            Result::<_>::Ok(self.change(call, &Request { ids: vec![id], due, ..Request::default() }).await?[0])
+            let request = Request { ids: vec![id], due, ..Request::default() };
+            Result::<_>::Ok(self.change_confirming(call, &request, needs_confirming).await?[0])
         };
-        match change_stored().await? {
+        // Failing to confirm an unknown id would say that a member was changed before it had been looked for.
+        match change_stored(|answers| !matches!(answers[0].0, Outcome::Unknown)).await? {
             Change::UnknownId => match self.change_members(id, change).await? {
                 Some(due_ms) => Ok(Change::Done { was: State::Incoming, due_ms }),
                 // The intake may have taken it during the search.
-                None => change_stored().await,
+                None => change_stored(|_| true).await,
             },
             answer => Ok(answer),
         }
     }
 
     pub(super) async fn change(&self, call: Call<'_>, request: &Request<'_>) -> Result<Vec<Change>> {
-        let answers: Vec<(Outcome, State, u64)> = call.with_receipt().durable().send(self, request).await?;
+        self.change_confirming(call, request, |_| true).await
+    }
+
+    async fn change_confirming(
+        &self,
+        call: Call<'_>,
+        request: &Request<'_>,
+        needs_confirming: fn(&Answers) -> bool,
+    ) -> Result<Vec<Change>> {
+        let answers = call.with_receipt().durable().send_confirming(self, request, needs_confirming).await?;
         let changes = answers.into_iter().map(|(outcome, state, due_ms)| match (outcome, state) {
             (Outcome::Changed, was) => Change::Done { was, due_ms },
             (Outcome::Unknown, _) => Change::UnknownId,

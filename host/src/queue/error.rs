@@ -12,11 +12,11 @@ pub enum Error {
     /// Redis did not answer. A change may or may not have been made.
     #[error("cannot reach Redis at {server}: {cause}")]
     Unreachable { server: String, cause: String },
-    /// Redis is at its `maxmemory`, and nothing was added.
-    #[error("Redis is full (maxmemory), so nothing was added")]
+    /// Redis is at its `maxmemory`, and refused the call whole.
+    #[error("Redis is full (maxmemory), and takes nothing new")]
     Full,
-    /// The task was added, but not confirmed as the durability setting asks.
-    #[error("Redis accepted the task, but {0} did not confirm it in time")]
+    /// The primary has the change, but it was not confirmed as the durability setting asks.
+    #[error("Redis has the change, but {0} did not confirm it, so it may yet be lost")]
     Unconfirmed(&'static str),
     /// A newer release has written to the queue.
     #[error("the queue is stored in format {0}, which is newer than this ondue: upgrade it")]
@@ -45,7 +45,8 @@ pub(super) fn needs_new_connection(error: &redis::RedisError) -> bool {
     let dropped = error.is_io_error() || error.is_timeout() || error.kind() == redis::ErrorKind::Parse;
     // `CLOSED` is a script's own refusal of a connection that another call has given up.
     let codes = ["READONLY", "MOVED", "CLUSTERDOWN", "MASTERDOWN", "UNBLOCKED", "CLOSED"];
-    dropped || codes.iter().any(|code| has_code(error, code))
+    let waits_on_replica = error.detail().is_some_and(|detail| detail.contains("cannot be used with replica"));
+    dropped || waits_on_replica || codes.iter().any(|code| has_code(error, code))
 }
 
 /// Waiting may cure it. A slot that is migrating answers `ASK` or `TRYAGAIN` until it has arrived.
@@ -54,12 +55,20 @@ pub(super) fn is_outage(error: &redis::RedisError) -> bool {
         || ["LOADING", "BUSY", "TRYAGAIN", "ASK", "NOREPLICAS", "NOSCRIPT"].iter().any(|code| has_code(error, code))
 }
 
+/// Redis's own words, or the library's.
+pub(super) fn cause_of(error: &redis::RedisError) -> String {
+    match (error.code(), error.detail(), error.to_string()) {
+        (Some(code), Some(detail), _) => format!("{code} {detail}"),
+        (.., cause) if cause.contains("CertificateRequired") => {
+            format!("it asks for a client certificate: give --redis-cert and --redis-key ({cause})")
+        }
+        (.., cause) => cause,
+    }
+}
+
 impl Error {
     pub(super) fn from_redis(error: &redis::RedisError, server: String) -> Self {
-        let cause = match (error.code(), error.detail()) {
-            (Some(code), Some(detail)) => format!("{code} {detail}"),
-            _ => error.to_string(),
-        };
+        let cause = cause_of(error);
         if is_outage(error) {
             Self::Unreachable { server, cause }
         } else if has_code(error, "OOM") {

@@ -1,14 +1,9 @@
 //! Reading tasks by id.
 
-use std::time::Duration;
-
 use super::record::Record;
 use super::script::script;
 use super::{Queue, Result, time_ms};
 use crate::task::Task;
-
-/// `wait` asks again after 1 ms, and then half as often each time, down to this.
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 impl Queue {
     /// The task with this id, with the reason that it waits if it is due.
@@ -20,20 +15,6 @@ impl Queue {
         Ok(Some(task))
     }
 
-    /// Waits until the task is done, dead or cancelled. `None` means that no task has the id, or has it any longer.
-    pub async fn wait(&self, id: &str) -> Result<Option<Task>> {
-        let (mut found, mut pause) = (self.find(id).await?, Duration::from_millis(1));
-        while let Some(task) = found.as_ref().filter(|task| !task.state.is_finished()) {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
-            match &task.member {
-                Some(member) if task.state == crate::State::Incoming && self.has_member(member).await? => {}
-                _ => found = self.find(id).await?,
-            }
-        }
-        Ok(found)
-    }
-
     /// Redis's clock, in milliseconds since the Unix epoch.
     pub async fn now_ms(&self) -> Result<u64> {
         // TIME alone would be answered by a node that no longer holds the queue.
@@ -41,7 +22,7 @@ impl Queue {
         Ok(time_ms(time))
     }
 
-    async fn find(&self, id: &str) -> Result<Option<Task>> {
+    pub(super) async fn find(&self, id: &str) -> Result<Option<Task>> {
         let stored = async || Result::<_>::Ok(self.read_some(&[id.to_owned()], true).await?.pop().flatten());
         if let Some(task) = stored().await? {
             return Ok(Some(task));

@@ -8,7 +8,10 @@ use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, ConnectionInfo, RedisResult};
 
 use super::address::Address;
+use super::durability::Confirmations;
+use super::endpoint::{Endpoint, with_timeout};
 use super::error::{Error, Result, is_outage, needs_new_connection};
+use super::sentinel::is_replacement;
 use crate::task::Key;
 
 /// The pause between tries doubles from the first to the longest, which bounds how late a server's return is noticed.
@@ -32,7 +35,9 @@ pub(super) struct Link {
 #[derive(Clone)]
 pub(super) struct Open {
     pub connection: MultiplexedConnection,
+    pub server: Endpoint,
     pub info: ConnectionInfo,
+    pub confirmations: Arc<Confirmations>,
     /// Tells this connection from every other, of any client.
     pub id: Key,
     failures_before: u64,
@@ -56,6 +61,11 @@ impl Link {
         self.for_slot(self.slot)
     }
 
+    /// Another link, whose replies may take this much longer.
+    pub fn allowing(&self, longer: Duration) -> Self {
+        Self { timeout: self.timeout + longer, ..self.another() }
+    }
+
     pub fn for_slot(&self, slot: u16) -> Self {
         Self { failures: self.failures.clone(), ..Self::new(self.address.clone(), slot, self.timeout) }
     }
@@ -65,12 +75,20 @@ impl Link {
     }
 
     pub fn config(&self) -> AsyncConnectionConfig {
-        AsyncConnectionConfig::new().set_connection_timeout(Some(self.timeout)).set_response_timeout(Some(self.timeout))
+        with_timeout(self.timeout)
     }
 
-    /// Tries once.
-    pub async fn open(&self) -> Result<Open> {
-        self.connect().await.map_err(|error| Error::from_redis(&error, self.server()))
+    /// Tries once, unless Sentinel is in the middle of a failover.
+    pub async fn open(&self) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            match self.connect().await {
+                Err(error) if is_replacement(&error) && began.elapsed() < self.timeout => {
+                    tokio::time::sleep(FIRST_PAUSE).await;
+                }
+                opened => return opened.map(drop).map_err(|error| Error::from_redis(&error, self.server())),
+            }
+        }
     }
 
     pub fn current(&self) -> Option<Open> {
@@ -88,9 +106,16 @@ impl Link {
                 return Ok(open);
             }
             let failures_before = self.failures.load(Ordering::Relaxed);
-            let (connection, info) = self.address.connect(self.slot, &self.config()).await?;
-            *self.server.lock().unwrap() = info.addr().to_string();
-            let open = Open { connection, info, id: Key::random(), failures_before };
+            let blame = |server: &Endpoint| *self.server.lock().unwrap() = server.to_string();
+            let (connection, server) = self.address.connect(self.slot, &self.config(), blame).await?;
+            let open = Open {
+                connection,
+                info: server.info(),
+                server,
+                confirmations: Arc::default(),
+                id: Key::random(),
+                failures_before,
+            };
             *self.open.lock().unwrap() = Some(open.clone());
             Ok(open)
         };
@@ -135,15 +160,23 @@ impl Link {
         F: Future<Output = RedisResult<T>>,
     {
         let open = self.connect().await?;
-        let id = open.id;
-        let answer = send(open).await.map_err(first_error);
+        // The Sentinels answer while the server does.
+        self.address.sentinels.iter().for_each(|sentinels| sentinels.keep_asking());
+        let answer = send(open.clone()).await.map_err(first_error).inspect_err(|error| self.note(&open, error))?;
+        self.vouch_for(&open).await.map(|()| answer)
+    }
+
+    /// Gives the connection up if Sentinel has replaced its server, or is about to.
+    pub async fn vouch_for(&self, open: &Open) -> RedisResult<()> {
+        let Some(sentinels) = &self.address.sentinels else { return Ok(()) };
+        sentinels.vouch_for(&open.server).await.inspect_err(|error| self.note(open, error))
+    }
+
+    fn note(&self, failed: &Open, error: &redis::RedisError) {
         // A late failure must not close a newer connection.
-        if answer.as_ref().is_err_and(needs_new_connection)
-            && self.open.lock().unwrap().take_if(|open| open.id == id).is_some()
-        {
+        if needs_new_connection(error) && self.open.lock().unwrap().take_if(|open| open.id == failed.id).is_some() {
             self.failures.fetch_add(1, Ordering::Relaxed);
         }
-        answer
     }
 }
 

@@ -9,7 +9,9 @@ pub mod claim;
 mod commit;
 mod cron;
 pub mod daemons;
+mod durability;
 pub mod ending;
+mod endpoint;
 mod error;
 pub mod events;
 mod filter;
@@ -19,16 +21,21 @@ pub mod intake;
 mod keys;
 mod link;
 mod list;
+mod manifests;
 pub mod markers;
 mod members;
 mod pages;
 mod reasons;
 mod record;
+pub mod rehearsal;
 mod script;
+mod sentinel;
 pub mod server;
 pub mod settle;
 mod stats;
+mod tracking;
 pub mod upkeep;
+mod waiters;
 pub mod watch;
 
 use std::sync::Arc;
@@ -39,6 +46,7 @@ pub use address::{check_url, loopback_port};
 pub use bulk::{BulkChange, Progress};
 pub use change::Change;
 pub use cron::StoredCron;
+pub use durability::Durability;
 #[cfg(feature = "daemon")]
 pub(crate) use error::persist;
 pub use error::{Error, Result};
@@ -77,20 +85,6 @@ pub enum KeyEncoding {
     Jdk,
 }
 
-/// What must hold a task before an add is acknowledged.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
-#[cfg_attr(feature = "daemon", derive(clap::ValueEnum))]
-#[serde(rename_all = "lowercase")]
-pub enum Durability {
-    /// The primary's memory
-    #[default]
-    Primary,
-    /// At least one replica too
-    Replica,
-    /// The primary's append-only file, synced to disk (Redis 7.2 or newer)
-    Aof,
-}
-
 /// Settings for [`Queue::connect_with`].
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -99,14 +93,24 @@ pub struct Options {
     pub durability: Durability,
     /// A PEM file of the authorities to trust for TLS, in place of the system's.
     pub ca_file: Option<std::path::PathBuf>,
+    /// A PEM file of the certificate to show to a Redis that asks for one.
+    pub cert_file: Option<std::path::PathBuf>,
+    /// A PEM file of that certificate's key, if it is not in the same file.
+    pub key_file: Option<std::path::PathBuf>,
     /// How long to wait for a connection or a reply.
     pub timeout: Duration,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let timeout = Duration::from_secs(5);
-        Self { key_encoding: KeyEncoding::Plain, durability: Durability::Primary, ca_file: None, timeout }
+        Self {
+            key_encoding: KeyEncoding::Plain,
+            durability: Durability::Primary,
+            ca_file: None,
+            cert_file: None,
+            key_file: None,
+            timeout: Duration::from_secs(5),
+        }
     }
 }
 
@@ -118,6 +122,8 @@ pub struct Queue {
     name: Arc<str>,
     keys: Arc<Keys>,
     link: Arc<Link>,
+    /// For the calls that wait for a confirmation, if the durability setting asks for one.
+    durable_link: Option<Arc<Link>>,
     options: Arc<Options>,
     /// How long a call is sent again; `None` for ever.
     patience: Option<Duration>,
@@ -125,6 +131,7 @@ pub struct Queue {
     receipt_slot: Key,
     observer: Option<Arc<events::Observer>>,
     single_adds: Arc<add::SingleAdds>,
+    waiters: Arc<waiters::Waiters>,
 }
 
 /// Long enough for Sentinel or a Cluster to promote a replica, with their usual settings for a fast failover.
@@ -145,12 +152,15 @@ impl Queue {
         let queue = Self {
             name: name.into(),
             keys: Arc::new(keys),
+            durable_link: (options.durability != Durability::Primary)
+                .then(|| link.allowing(durability::CONFIRM_WITHIN).into()),
             link: Arc::new(link),
             options: Arc::new(options),
             patience: Some(PATIENCE),
             receipt_slot: Key::random(),
             observer: None,
             single_adds: Arc::default(),
+            waiters: Arc::default(),
         };
         queue.check_durability().await?;
         Ok(queue)
@@ -168,8 +178,15 @@ impl Queue {
     /// The same queue on a connection of its own, whose calls are sent again for this long, or for ever.
     #[doc(hidden)]
     pub fn on_own_connection(&self, patience: Option<Duration>) -> Self {
-        let link = Arc::new(self.link.another());
-        Self { link, patience, receipt_slot: Key::random(), single_adds: Arc::default(), ..self.clone() }
+        Self {
+            link: self.link.another().into(),
+            durable_link: self.durable_link.as_ref().map(|link| link.another().into()),
+            patience,
+            receipt_slot: Key::random(),
+            single_adds: Arc::default(),
+            waiters: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// The same queue on the same connection, whose calls are sent again for this long.

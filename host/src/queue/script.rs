@@ -4,15 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
-use redis::Value;
-use redis::aio::MultiplexedConnection;
+use redis::{RedisResult, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::bundle::Bundle;
 use super::events::{Events, Interest};
 use super::link::Open;
-use super::{BATCH_BYTES, BATCH_TASKS, Durability, Error, PATIENCE, Queue, Result};
+use super::{BATCH_BYTES, BATCH_TASKS, Error, PATIENCE, Queue, Result};
 use crate::task::time::millis;
 use crate::task::{Key, When};
 
@@ -102,6 +101,10 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::Unfit(format!("cannot read a script's reply: {cause}"))
 }
 
+fn decode<T: DeserializeOwned>(reply: &[u8]) -> Result<(T, Events)> {
+    rmp_serde::from_slice(reply).map_err(unreadable)
+}
+
 impl<'a> Call<'a> {
     pub fn new(bundle: &'static LazyLock<Bundle>, access: Access) -> Self {
         Self {
@@ -164,12 +167,26 @@ impl<'a> Call<'a> {
     }
 
     /// In the request, `None` must be left out: Lua would read `null` as true.
-    pub async fn send<T: DeserializeOwned>(mut self, queue: &Queue, request: &(impl Serialize + Sync)) -> Result<T> {
+    pub async fn send<T: DeserializeOwned>(self, queue: &Queue, request: &(impl Serialize + Sync)) -> Result<T> {
+        self.send_confirming(queue, request, |_| true).await
+    }
+
+    /// Like [`send`](Self::send), for a durable call of which only some answers need confirming.
+    pub async fn send_confirming<T: DeserializeOwned>(
+        mut self,
+        queue: &Queue,
+        request: &(impl Serialize + Sync),
+        needs_confirming: impl Fn(&T) -> bool + Sync,
+    ) -> Result<T> {
         let request = serde_json::to_vec(request).expect("a request is plain data");
+        let needs_confirming = |reply: &Value| match reply {
+            Value::BulkString(reply) => decode(reply).is_ok_and(|(answer, _)| needs_confirming(&answer)),
+            _ => false,
+        };
         loop {
-            match self.send_until_answered(queue, &request).await {
+            match self.send_until_answered(queue, &request, &needs_confirming).await {
                 Ok(Value::BulkString(reply)) => {
-                    let (answer, events): (T, Events) = rmp_serde::from_slice(&reply).map_err(unreadable)?;
+                    let (answer, events) = decode(&reply)?;
                     if let Some(observer) = &queue.observer {
                         (observer.tell)(events);
                     }
@@ -185,56 +202,52 @@ impl<'a> Call<'a> {
                 }
                 Err(Error::OlderFormat) => queue.migrate().await?,
                 Err(Error::Refused { server, cause }) => {
-                    return Err(Error::Refused { server, cause: self.bundle.explain(&cause) });
+                    let cause =
+                        queue.name_missing_permissions(&cause).await.unwrap_or_else(|| self.bundle.explain(&cause));
+                    return Err(Error::Refused { server, cause });
                 }
                 Err(error) => return Err(error),
             }
         }
     }
 
-    async fn send_until_answered(&self, queue: &Queue, request: &[u8]) -> Result<Value> {
-        let durability = if self.durable { queue.options.durability } else { Durability::Primary };
+    async fn send_until_answered(
+        &self,
+        queue: &Queue,
+        request: &[u8],
+        needs_confirming: &(impl Fn(&Value) -> bool + Sync),
+    ) -> Result<Value> {
+        let durable_link = queue.durable_link.as_ref().filter(|_| self.durable);
         let used = Mutex::new(BTreeSet::new());
-        let send = |open: Open| {
+        let send = |mut open: Open| {
             let mut used = used.lock().unwrap();
             used.insert(open.id);
             let closed = used.iter().filter(|id| **id != open.id).map(Key::to_string).collect();
-            self.evaluate(open.connection, self.command(queue, request, open.id, closed), durability, queue)
+            let command = self.command(queue, request, open.id, closed);
+            async move {
+                if durable_link.is_some()
+                    && let Err(refusal) = queue.check_can_confirm(&open).await?
+                {
+                    return Ok(Err(refusal));
+                }
+                let reply = self.evaluate(&mut open, &command).await?;
+                match durable_link.is_some() && needs_confirming(&reply) {
+                    true => Ok(queue.confirm(&open).await?.map(|()| reply)),
+                    false => Ok(Ok(reply)),
+                }
+            }
         };
-        match queue.link.run(queue.patience, send).await? {
-            Some(reply) => Ok(reply),
-            None if durability == Durability::Replica => Err(Error::Unconfirmed("a replica")),
-            None => Err(Error::Unconfirmed("the append-only file")),
-        }
+        durable_link.unwrap_or(&queue.link).run(queue.patience, send).await?
     }
 
-    /// Returns `None` if the write was not confirmed.
-    async fn evaluate(
-        &self,
-        mut connection: MultiplexedConnection,
-        command: redis::Cmd,
-        durability: Durability,
-        queue: &Queue,
-    ) -> redis::RedisResult<Option<Value>> {
-        let reply = match command.query_async(&mut connection).await {
+    async fn evaluate(&self, Open { connection, .. }: &mut Open, command: &redis::Cmd) -> RedisResult<Value> {
+        match command.query_async(connection).await {
             Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.bundle.script.load_async(&mut connection).await?;
-                command.query_async(&mut connection).await?
+                self.bundle.script.load_async(connection).await?;
+                command.query_async(connection).await
             }
-            reply => reply?,
-        };
-        let wait_ms = millis(queue.options.timeout / 2);
-        let mut wait = redis::pipe();
-        // A resend may write nothing, and Redis waits only for this connection's writes.
-        wait.hset(queue.keys.of("meta"), "confirmed", 1).ignore();
-        let copies = match durability {
-            Durability::Primary => return Ok(Some(reply)),
-            Durability::Replica => wait.cmd("WAIT").arg(1).arg(wait_ms).query_async::<(u32,)>(&mut connection).await?.0,
-            Durability::Aof => {
-                wait.cmd("WAITAOF").arg(1).arg(0).arg(wait_ms).query_async::<((u32, u32),)>(&mut connection).await?.0.0
-            }
-        };
-        Ok((copies > 0).then_some(reply))
+            reply => reply,
+        }
     }
 
     fn command(&self, queue: &Queue, request: &[u8], connection: Key, closed: Vec<String>) -> redis::Cmd {

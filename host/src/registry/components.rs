@@ -61,8 +61,7 @@ impl Components {
     }
 
     /// Forgets the versions that no executor's files name any more.
-    pub fn keep_only(&mut self, wanted: &HashSet<(&Path, Stamp)>) {
-        self.versions
-            .retain(|(path, stamp), compiled| compiled.get().is_none() || wanted.contains(&(path.as_path(), *stamp)));
+    pub fn keep_only(&mut self, wanted: &HashSet<(PathBuf, Stamp)>) {
+        self.versions.retain(|version, compiled| compiled.get().is_none() || wanted.contains(version));
     }
 }

@@ -17,6 +17,9 @@ use crate::text_file::{Parsed, read_toml};
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Manifest {
+    /// As it was written, or empty if that is only white space.
+    #[serde(skip)]
+    pub text: String,
     #[serde(deserialize_with = "file_name")]
     component: Option<String>,
     #[serde(deserialize_with = "positive_duration")]
@@ -70,6 +73,7 @@ pub const DEFAULT_MAX_BACKOFF: Duration = Duration::from_secs(3600);
 impl Default for Manifest {
     fn default() -> Self {
         Self {
+            text: String::new(),
             component: None,
             timeout: Duration::from_secs(30),
             memory: Parsed(ByteSize::mib(128)),
@@ -96,7 +100,16 @@ impl Default for Manifest {
 
 impl Manifest {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let manifest: Self = read_toml(path)?;
+        read_toml::<Self>(path)?;
+        Self::parse(path, &crate::text_file::read_text(path, 1 << 20)?)
+    }
+
+    /// `path` is for errors.
+    pub fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
+        let mut manifest: Self = toml::from_str(text)?;
+        if !text.trim().is_empty() {
+            manifest.text = text.to_owned();
+        }
         match manifest.config.keys().find(|key| NEVER_CONFIG.contains(&key.as_str())) {
             Some(key) => {
                 anyhow::bail!("{}: {key} is under [config], where it does nothing: move it above", path.display())

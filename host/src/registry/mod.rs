@@ -1,20 +1,23 @@
 //! The only user of notify: the plugins in a directory, kept loaded as its files change.
 
 mod components;
+mod executor;
+mod last_good;
 mod manifest;
 mod plugin;
 mod scanner;
 mod secrets;
 mod stamp;
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::watch;
 
+pub use executor::lacks_manifest;
 pub use plugin::{Plugin, Retries};
 pub use scanner::executors_in;
 
@@ -27,6 +30,10 @@ pub struct Plugins {
     pub entries: BTreeMap<Arc<str>, Entry>,
     /// Every file that was there at the start has loaded or failed.
     pub first_scan_done: bool,
+    /// The executors whose files were there at the start, and that have had no version to serve since.
+    pub never_served: BTreeSet<Arc<str>>,
+    /// How many times each executor's files have all been removed.
+    pub removals: BTreeMap<Arc<str>, u64>,
 }
 
 /// It neither serves nor has an error while files are loading with no earlier version to serve.
@@ -56,24 +63,52 @@ impl Plugins {
     }
 }
 
-/// Starts a thread that keeps the result current for as long as anyone holds it.
+/// The executors that have had a manifest on any daemon, by queue.
+pub struct KnownManifests {
+    by_queue: Mutex<BTreeMap<String, BTreeSet<String>>>,
+    hint: mpsc::SyncSender<()>,
+}
+
+impl KnownManifests {
+    pub fn set(&self, queue: &str, executors: BTreeSet<String>) {
+        let mut by_queue = self.by_queue.lock().unwrap();
+        if by_queue.get(queue) != Some(&executors) {
+            by_queue.insert(queue.to_owned(), executors);
+            _ = self.hint.try_send(());
+        }
+    }
+
+    fn all(&self) -> BTreeSet<String> {
+        self.by_queue.lock().unwrap().values().flatten().cloned().collect()
+    }
+}
+
+/// Starts a thread that keeps the plugins current for as long as anyone holds them.
 pub fn watch(
     dir: PathBuf,
+    cache_dir: Option<&Path>,
     scan_interval: Duration,
     sandbox: Arc<Sandbox>,
-) -> anyhow::Result<watch::Receiver<Arc<Plugins>>> {
+    known_manifests: BTreeMap<String, BTreeSet<String>>,
+) -> anyhow::Result<(watch::Receiver<Arc<Plugins>>, Arc<KnownManifests>)> {
     dir.read_dir().with_context(|| {
         format!("cannot read the plugin directory {} (create it, or name another with --plugins)", dir.display())
     })?;
     let (publish, plugins) = watch::channel(Arc::default());
     let (hint, hints) = mpsc::sync_channel(1);
-    let mut scanner = scanner::Scanner::new(dir.clone(), sandbox, hint.clone());
+    let known = Arc::new(KnownManifests { by_queue: known_manifests.into(), hint: hint.clone() });
+    let result = (plugins, known.clone());
+    let mut scanner = scanner::Scanner::new(executor::Sources {
+        components: components::Components::new(sandbox, hint.clone()),
+        last_good: last_good::LastGood::open(cache_dir, &dir),
+        dir: dir.clone(),
+    });
     let mut events = Events { dir, hint, watching: None };
     std::thread::Builder::new().name("registry".into()).spawn(move || {
         let mut collections_left = 0;
         while !publish.is_closed() {
             events.follow();
-            let (changed, settling) = scanner.scan();
+            let (changed, settling) = scanner.scan(&known.all());
             if let Some(plugins) = changed {
                 publish.send_replace(Arc::new(plugins));
                 collections_left = 3;
@@ -89,7 +124,7 @@ pub fn watch(
             }
         }
     })?;
-    Ok(plugins)
+    Ok(result)
 }
 
 /// An event is only a hint to scan: network file systems send none, and a Kubernetes volume names no file.

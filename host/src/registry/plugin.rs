@@ -24,6 +24,8 @@ pub struct Plugin {
     pub stream_max_len: Option<u64>,
     /// How long its history is kept, outside the limits that other executors share.
     pub keep_done: Option<Duration>,
+    /// False if it runs on the defaults.
+    pub has_manifest: bool,
     /// What in its manifest may not be as meant.
     pub doubts: Vec<String>,
     secret_names: Vec<String>,
@@ -46,6 +48,9 @@ impl Plugin {
             needed <= memory,
             "the component starts with {needed} of memory, over its limit of {memory}: raise `memory` in the manifest"
         );
+        if let Some(reads) = &program.reads {
+            reads.check(&manifest.config, manifest.secrets.keys())?;
+        }
         let config_text = |value: &toml::Value| match value {
             toml::Value::String(text) => text.clone(),
             toml::Value::Datetime(time) => time.to_string(),
@@ -82,6 +87,7 @@ impl Plugin {
             },
             stream_max_len: manifest.stream_max_len.map(|most| most.get().into()),
             keep_done: manifest.keep_done,
+            has_manifest: !manifest.text.is_empty(),
             doubts: manifest.doubts(),
             secret_names: manifest.secrets.keys().cloned().collect(),
             idle: IdleInstances::default(),

@@ -2,7 +2,7 @@
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use wasmtime::{Cache, CacheConfig};
@@ -15,11 +15,18 @@ pub fn open(dir: &Path) -> Option<Cache> {
 }
 
 fn try_open(dir: &Path) -> anyhow::Result<Cache> {
+    let mut config = CacheConfig::new();
     // Wasmtime's cleaner deletes files that it does not know, so it gets a directory of its own.
-    let compiled = std::path::absolute(dir)?.join("compiled");
-    DirBuilder::new().recursive(true).mode(0o700).create(&compiled)?;
+    config.with_directory(private_dir(dir, "compiled")?);
+    Ok(Cache::new(config)?)
+}
+
+/// Makes a directory in `parent`, and checks that no other user can write to it or replace it.
+pub fn private_dir(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
+    let dir = std::path::absolute(parent)?.join(name);
+    DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
     let me = rustix::process::geteuid().as_raw();
-    let (outer, inner) = (dir.metadata()?, compiled.metadata()?);
+    let (outer, inner) = (parent.metadata()?, dir.metadata()?);
     let others_write = |mode: u32| mode & 0o022 != 0;
     let sticky = outer.mode() & 0o1000 != 0;
     ensure!(
@@ -29,7 +36,5 @@ fn try_open(dir: &Path) -> anyhow::Result<Cache> {
             && (sticky || !others_write(outer.mode())),
         "other users can write there"
     );
-    let mut config = CacheConfig::new();
-    config.with_directory(compiled);
-    Ok(Cache::new(config)?)
+    Ok(dir)
 }

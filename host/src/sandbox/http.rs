@@ -1,104 +1,34 @@
-//! Outbound HTTP: what a guest's `wasi:http` request may reach, on connections that tasks share.
+//! Outbound HTTP: what a guest's `wasi:http` request may reach, and what it is told when that fails.
 
-use std::error::Error as _;
-use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
-use std::task::{Context, Poll};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
 use http_body_util::BodyExt;
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::dns::Name;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks};
 
 use super::Policy;
+use super::connections::{self, LookupError, SharedBody, causes, is_shortage};
 use super::origins::{Origin, Reach, is_public};
 use super::output::Output;
+use super::stop::Stop;
 use crate::task::text::clip;
 
 const MOST_BODY_BYTES: usize = 16 << 20;
 const MOST_OPEN_REQUESTS: usize = 16;
 /// With the limit on handles, this bounds what a guest can leave in bodies that it never sends.
 const BODY_CHUNK_BYTES: usize = 16 << 10;
-/// Less than the 5 s after which Node and Apache close an idle connection, which would fail a request in flight.
-const IDLE_CONNECTION_LIFE: Duration = Duration::from_secs(4);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a request that has no file descriptor tries again. A thousand of them then cost a tenth of a core.
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
 
-type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector<Resolver>>, WasiBody>;
 type Pending<T> = Box<dyn Future<Output = Result<T, Error>> + Send>;
-
-static TLS: LazyLock<rustls::ClientConfig> = LazyLock::new(|| {
-    let tls = || {
-        rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .expect("the provider supports them")
-    };
-    let trusting = tls().with_native_roots().unwrap_or_else(|error| {
-        tracing::warn!("HTTPS will fail, as the system has no CA certificates: {error}");
-        tls().with_root_certificates(rustls::RootCertStore::empty())
-    });
-    trusting.with_no_client_auth()
-});
-
-thread_local! {
-    /// An address is checked only when it is dialled, so each reach has its own pool.
-    static CLIENTS: [Client; 2] = [Reach::PublicAddresses, Reach::AnyAddress].map(client);
-}
-
-fn client(reach: Reach) -> Client {
-    let mut tcp = HttpConnector::new_with_resolver(Resolver(reach));
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let connector =
-        HttpsConnectorBuilder::new().with_tls_config(TLS.clone()).https_or_http().enable_http1().wrap_connector(tcp);
-    hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(IDLE_CONNECTION_LIFE)
-        .build(connector)
-}
-
-/// Gives the connector only the addresses that may be dialled, so a second look-up cannot differ from the check.
-#[derive(Clone)]
-struct Resolver(Reach);
-
-#[derive(Debug, thiserror::Error)]
-enum LookupError {
-    #[error("{0}")]
-    Failed(std::io::Error),
-    #[error("not a public address")]
-    NotPublic,
-}
-
-impl tower_service::Service<Name> for Resolver {
-    type Response = std::vec::IntoIter<SocketAddr>;
-    type Error = LookupError;
-    type Future = BoxFuture<'static, Result<Self::Response, LookupError>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), LookupError>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, name: Name) -> Self::Future {
-        let reach = self.0;
-        Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await.map_err(LookupError::Failed)?;
-            let allowed: Vec<_> =
-                found.filter(|address| reach == Reach::AnyAddress || is_public(address.ip())).collect();
-            if allowed.is_empty() { Err(LookupError::NotPublic) } else { Ok(allowed.into_iter()) }
-        })
-    }
-}
 
 /// One attempt's way out.
 pub struct Outbound {
     pub may_send: bool,
     pub policy: Arc<Policy>,
     pub output: Arc<Mutex<Output>>,
+    pub stop: Arc<Stop>,
     pub traceparent: Option<String>,
     /// Each open request holds a clone.
     pub open: OnceLock<Arc<()>>,
@@ -163,17 +93,26 @@ impl WasiHttpHooks for Outbound {
         if let Some(Ok(traceparent)) = self.traceparent.as_deref().map(str::parse) {
             request.headers_mut().entry("traceparent").or_insert(traceparent);
         }
-        let open = self.open.get_or_init(Arc::default).clone();
-        let request = request.map(|body| bounded(body, Error::HttpRequestBodySize, ()));
-        let response = CLIENTS.with(|clients| clients[reach as usize].request(request));
+        let (open, stop) = (self.open.get_or_init(Arc::default).clone(), self.stop.clone());
+        let request = request.map(|body| SharedBody::from(bounded(body, Error::HttpRequestBodySize, ())));
         // The store owns this future and the body, so both end with the attempt.
         Box::new(async move {
             let wait = options.and_then(|options| {
                 Some(options.first_byte_timeout?.saturating_add(options.connect_timeout.unwrap_or_default()))
             });
-            let response = match wait {
-                Some(wait) => tokio::time::timeout(wait, response).await.map_err(|_| Error::ConnectionReadTimeout)?,
-                None => response.await,
+            let response = loop {
+                let response = connections::send(request.clone(), reach);
+                let response = match wait {
+                    Some(wait) => {
+                        tokio::time::timeout(wait, response).await.map_err(|_| Error::ConnectionReadTimeout)?
+                    }
+                    None => response.await,
+                };
+                // A shortage of file descriptors is the daemon's, and must not cost the task an attempt.
+                match response {
+                    Err(error) if is_shortage(&error) => stop.pause_excused(SHORTAGE_PAUSE).await,
+                    response => break response,
+                }
             };
             let response = response.map_err(|error| refuse(explain(&error, &origin)))?;
             let response = response
@@ -198,7 +137,7 @@ fn bounded(body: WasiBody, too_large: fn(Option<u64>) -> Error, held: impl Send 
 
 /// The code for the guest, and the whole cause for the log and the stored error.
 fn explain(error: &hyper_util::client::legacy::Error, origin: &Origin) -> (Error, String) {
-    let causes = || std::iter::successors(error.source(), |cause| (*cause).source());
+    let causes = || causes(error);
     let io_kind = causes().find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind);
     let code = match (causes().find_map(|cause| cause.downcast_ref::<LookupError>()), io_kind) {
         (Some(LookupError::NotPublic), _) => return (Error::DestinationIpProhibited, denial(origin, NOT_PUBLIC)),

@@ -2,6 +2,8 @@
 
 pub mod budget;
 mod cache;
+mod connections;
+pub mod descriptors;
 mod effects;
 mod engine;
 mod guest;
@@ -10,6 +12,7 @@ mod limiter;
 pub mod origins;
 mod output;
 mod program;
+mod reads;
 mod run;
 pub mod secrets;
 pub mod stop;
@@ -22,6 +25,7 @@ use std::time::Duration;
 
 use wasmtime::component::Linker;
 
+pub use cache::private_dir;
 pub use effects::{StateRead, StateReader};
 pub use program::{MAX_COMPONENT_BYTES, Program};
 pub use run::{Context, IdleInstances, REASON_BYTES, Report};

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 use super::Sandbox;
 use super::bindings::ExecutorPre;
 use super::guest::Guest;
+use super::reads::Reads;
 
 pub const MAX_COMPONENT_BYTES: u64 = 128 << 20;
 
@@ -20,6 +21,8 @@ pub struct Program {
     /// The memory that an instance starts with.
     pub initial_memory: usize,
     pub imports: Vec<String>,
+    /// The config and secrets that it reads, if it says.
+    pub reads: Option<Reads>,
 }
 
 impl Program {
@@ -62,6 +65,7 @@ impl Sandbox {
         let pages = component.resources_required().and_then(|needs| needs.max_initial_memory_size).unwrap_or(0);
         Ok(Program {
             linked,
+            reads: Reads::of(bytes),
             digest: Sha256::digest(bytes).into(),
             initial_memory: pages.saturating_mul(PAGE_BYTES).try_into()?,
             imports: shape.imports(engine).map(|(name, _)| name.to_owned()).collect(),

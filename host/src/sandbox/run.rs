@@ -176,6 +176,7 @@ impl Sandbox {
                 may_send: self.sends_http,
                 policy: policy.clone(),
                 output: output.clone(),
+                stop: context.stop.clone(),
                 traceparent: attempt.traceparent.clone(),
                 open: OnceLock::new(),
             },
@@ -271,10 +272,11 @@ fn checked(outcome: handler::Outcome, reason: impl Fn(String) -> String) -> Outc
     }
 }
 
-/// A full pool or address space is back-pressure, and no fault of the task.
+/// A full pool, address space or table of files is back-pressure, and no fault of the task.
 fn host_is_short(error: &wasmtime::Error) -> bool {
+    let cause = error.root_cause().to_string();
     error.is::<wasmtime::PoolConcurrencyLimitError>()
-        || error.root_cause().to_string().contains("Cannot allocate memory")
+        || ["Cannot allocate memory", "Too many open files"].iter().any(|shortage| cause.contains(shortage))
 }
 
 fn describe(error: &wasmtime::Error, started: bool, last_words: &str) -> String {

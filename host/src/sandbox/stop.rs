@@ -12,8 +12,21 @@ use crate::task::attempt::Interruption;
 pub struct Stop {
     reason: OnceLock<Interruption>,
     waker: AtomicWaker,
+    excused: Mutex<Excused>,
+}
+
+/// A guest runs on during a pause, and may itself hold the connections that it waits for. So its pauses are excused for
+/// no longer than this in all.
+const MOST_PAUSED: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+struct Excused {
     /// How long the guest has waited for Redis, and whether it does now.
-    excused: Mutex<(Duration, bool)>,
+    waited: Duration,
+    is_waiting: bool,
+    /// How long it has had a request paused, and until when it has one.
+    paused: Duration,
+    paused_until: Option<Instant>,
 }
 
 impl Stop {
@@ -38,16 +51,28 @@ impl Stop {
     /// The time that this takes does not count against the guest's timeout.
     pub(super) async fn excusing<T>(&self, wait: impl Future<Output = T>) -> T {
         let began = Instant::now();
-        self.excused.lock().unwrap().1 = true;
+        self.excused.lock().unwrap().is_waiting = true;
         let result = wait.await;
         let mut excused = self.excused.lock().unwrap();
-        *excused = (excused.0 + began.elapsed(), false);
+        (excused.waited, excused.is_waiting) = (excused.waited + began.elapsed(), false);
         result
+    }
+
+    /// Sleeps, and that time does not count against the guest's timeout. Pauses that overlap count once.
+    pub(super) async fn pause_excused(&self, pause: Duration) {
+        let now = Instant::now();
+        {
+            let mut excused = self.excused.lock().unwrap();
+            // From the end of the last pause if this one follows on, since the tries between them take time too.
+            let from = excused.paused_until.replace(now + pause).filter(|last| now < *last + pause).unwrap_or(now);
+            excused.paused = (excused.paused + (now + pause).saturating_duration_since(from)).min(MOST_PAUSED);
+        }
+        tokio::time::sleep(pause).await;
     }
 
     /// How much later than at its start the guest's deadline now is. `None` while that is still growing.
     pub(super) fn excused(&self) -> Option<Duration> {
-        let (time, is_waiting) = *self.excused.lock().unwrap();
-        (!is_waiting).then_some(time)
+        let excused = self.excused.lock().unwrap();
+        (!excused.is_waiting).then_some(excused.waited + excused.paused)
     }
 }

@@ -25,6 +25,7 @@ struct Metrics {
     duration: Histograms,
     lost_leases: Family<Labels, Counter>,
     skipped_occurrences: Family<Labels, Counter>,
+    dropped_log_lines: Counter,
 }
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
@@ -35,6 +36,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         duration: histograms(),
         lost_leases: Family::default(),
         skipped_occurrences: Family::default(),
+        dropped_log_lines: Counter::default(),
     }
 });
 
@@ -65,11 +67,15 @@ pub fn register(registry: &mut Registry) {
         "Occurrences of crons that this daemon left out after downtime, as their policy asks",
         METRICS.skipped_occurrences.clone(),
     );
+    registry.register(
+        "dropped_log_lines",
+        "Lines that were dropped as standard error was not read fast enough",
+        METRICS.dropped_log_lines.clone(),
+    );
 }
 
-/// The encoder writes a label's value as it is.
 pub fn label(name: &'static str, value: &str) -> (&'static str, String) {
-    (name, value.replace('\\', r"\\").replace('"', r#"\""#))
+    (name, value.to_owned())
 }
 
 /// How many attempts fell in each of `BUCKETS`, and then above.
@@ -83,6 +89,10 @@ pub(super) fn lost_leases(queue: &str, tasks: usize) {
 
 pub fn skipped_occurrences(queue: &str, count: u64) {
     METRICS.skipped_occurrences.get_or_create(&vec![label("queue", queue)]).inc_by(count);
+}
+
+pub fn dropped_log_line() {
+    METRICS.dropped_log_lines.inc();
 }
 
 fn outcome_index(end: &End) -> usize {

@@ -185,3 +185,26 @@ fn promotion_schedules_its_own_end_and_forward_hands_over_the_task() {
     world.run(task("forward", json!({ "a": 1 })).id("t"), State::Done);
     assert_eq!(json!(world.stream("tasks")), json!([{ "id": "t", "executor": "forward", "param": r#"{"a":1}"# }]));
 }
+
+#[test]
+fn a_key_that_the_plugin_does_not_read_stops_the_manifest_from_loading_and_costs_no_attempt() {
+    let mock = Mock::default();
+    let (caller, publisher) =
+        (calling(&mock, "/", ""), "allow_publish = [\"s\"]\n[config]\nstream = \"s\"\n".to_owned());
+    for (component, right, extra, reason) in [
+        ("webhook", &caller, "header = { X-Key = \"a\" }", "\"header\" under [config]"),
+        ("webhook", &caller, "[secrets]\nsigning_keys = { env = \"TZ\" }", "\"signing_keys\" under [secrets]"),
+        ("order-cancel", &caller, "headers = {}", "\"headers\" under [config]"),
+        ("forward", &publisher, "bodi = \"message\"", "\"bodi\" under [config]"),
+    ] {
+        let world = World::default();
+        world.plugin("plugin", component, &format!("{right}{extra}"));
+        assert_has!(world.ondue(&["check", "plugin"]).exits(1).stderr, reason, "it reads: ");
+        let daemon = world.daemon(&[]);
+        daemon.wait_for_log("does not read");
+        let id = world.add(task("plugin", json!({ "order": 123 })));
+        assert_eq!(world.show(&id).waiting, Some(Waiting::NoPlugin));
+        world.write("plugins/plugin.toml", right);
+        assert_eq!(world.wait_for(&id, State::Done).attempts, 1);
+    }
+}

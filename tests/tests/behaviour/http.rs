@@ -74,3 +74,40 @@ fn a_thousand_waiting_tasks_overlap_without_a_thread_each() {
     mock.open_gate();
     assert_eq!((world.drain().done, mock.requests().len()), (1000, 2000));
 }
+
+#[test]
+fn a_shortage_of_file_descriptors_costs_no_attempt() {
+    // With more slots than descriptors, guests wait for a connection, for longer than their timeout.
+    for slots in [&[][..], &["--slots", "2048"]] {
+        let (world, mock) = (World::default(), Mock::default());
+        world.plugin("probe", "probe", &format!("{}attempts = 1\ntimeout = \"4s\"", mock.grant()));
+        let _daemon = world.daemon_from(world.run_under_ulimit("-n 256").args(slots));
+        let (tasks, url) = (if slots.is_empty() { 400 } else { 1500 }, mock.url("/slow/600"));
+        world.add_all((0..tasks).map(|n| probe(json!([["http", "POST", url, format!("body {n}")]]))));
+        let counts = world.drain();
+        let bodies = std::collections::BTreeSet::from_iter(mock.bodies());
+        assert_eq!((counts.done, mock.requests().len(), bodies.len()), (tasks as u64, tasks, tasks));
+    }
+}
+
+#[test]
+fn idle_connections_to_many_hosts_leave_room_for_the_next() {
+    let (world, mocks) = (World::default(), [(); 150].map(|()| Mock::default()));
+    world.plugin("probe", "probe", "allow_http = [\"http://127.0.0.1:*\"]\nattempts = 1\nconcurrency = 4");
+    let _daemon = world.daemon_from(&mut world.run_under_ulimit("-n 128"));
+    world.add_all(mocks.iter().map(|mock| probe(json!([["http", "POST", mock.url("/"), ""]]))));
+    assert_eq!(world.drain().done, 150);
+    assert!(mocks.iter().any(|mock| mock.requests()[0].header("connection") == "close"));
+}
+
+#[test]
+fn a_busy_executor_opens_new_connections_in_the_end_and_so_follows_dns() {
+    let mock = Mock::default();
+    let (world, _daemon) = World::with_probe(&mock.grant());
+    // One attempt stays on one thread, and so with one pool. Each pause is too short for a connection to go idle.
+    let steps = [json!(["http", "POST", mock.url("/"), ""]), json!(["sleep", 500])];
+    world.plugin("busy", "probe", &format!("{}timeout = \"5m\"", mock.grant()));
+    world.add(task("busy", steps.iter().cycle().take(400).cloned().collect()));
+    until("a second connection", || mock.seen().connections.len() > 1);
+    assert!(mock.requests().len() > 10);
+}

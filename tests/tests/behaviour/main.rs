@@ -28,6 +28,7 @@ mod lilishop;
 mod limits;
 mod logs;
 mod members;
+mod messages;
 mod model;
 mod outages;
 mod parsers;

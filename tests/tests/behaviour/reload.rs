@@ -186,8 +186,10 @@ fn compiled_code_is_cached_across_restarts_only_in_a_private_directory() {
     let world = World::default();
     world.plugin("noop", "noop", "");
     let cached = || {
-        let listing =
-            Output::of(world.program("find").args(["cache", "-type", "f", "-size", "+8", "-printf", "%i %T@\n"]), b"");
+        let listing = Output::of(
+            world.program("find").args(["cache/compiled", "-type", "f", "-size", "+8", "-printf", "%i %T@\n"]),
+            b"",
+        );
         listing.stdout
     };
     world.daemon(&["--cache-dir", "cache"]).stop();

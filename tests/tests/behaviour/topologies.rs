@@ -1,17 +1,15 @@
-//! TLS, ACL users, Sentinel and Cluster.
+//! ACL users, Sentinel and Cluster.
 
-use ondue::{Durability, Options, Queue};
+use ondue::Queue;
 use ondue_tests::api::Api;
-use ondue_tests::process::free_port;
 use ondue_tests::servers::{self, Redis, Sentinels};
-use ondue_tests::tls::Authority;
 
 use crate::prelude::*;
 
 const GRANTS: &str = "allow_publish = [\"out\"]\nallow_schedule = [\"probe\"]";
 
 /// Every command that uses Redis, and a daemon, with these variables.
-fn everything_works(world: &World, variables: &[(&str, &str)]) {
+pub fn everything_works(world: &World, variables: &[(&str, &str)]) {
     world.plugin("probe", "probe", GRANTS);
     let daemon = world.daemon_from(world.command(&["run", "--lease", "500ms"]).envs(variables.iter().copied()));
     let steps = r#"[["get","a"],["set","a","1",9],["increment","b",1],["publish","out","x"],["schedule","probe",[]]]"#;
@@ -31,32 +29,16 @@ fn everything_works(world: &World, variables: &[(&str, &str)]) {
     assert!(!daemon.log().contains("WARN") && !daemon.log().contains("ERROR"), "{}", daemon.log());
 }
 
-#[test]
-fn everything_works_over_tls_with_a_private_authority() {
-    let (authority, port) = (Authority::default(), free_port().to_string());
-    let [certificate, key, ca] = ["server.pem", "server.key", "ca.pem"].map(|file| authority.path(file));
-    let world = World::standalone(&[
-        "--tls-port",
-        &port,
-        "--tls-cert-file",
-        &certificate,
-        "--tls-key-file",
-        &key,
-        "--tls-auth-clients",
-        "no",
-    ]);
-    let url = format!("rediss://localhost:{port}");
-    everything_works(&world, &[("ONDUE_REDIS", &url), ("ONDUE_REDIS_CA", &ca)]);
-    assert_has!(world.ondue(&["stats", "--redis", &url]).exits(1).stderr, "certificate");
+/// The command that makes the user `ondue`, with the password `PASSWORD`.
+pub fn documented_acl() -> Vec<String> {
+    let page = std::fs::read_to_string(ondue_tests::root().join("docs/redis.md")).unwrap();
+    page[page.find("ACL SETUSER").unwrap()..].split("```").next().unwrap().split_whitespace().map(Into::into).collect()
 }
 
 #[test]
 fn everything_works_with_the_documented_least_privileges() {
-    let page = std::fs::read_to_string(ondue_tests::root().join("docs/redis.md")).unwrap();
-    let command: Vec<&str> =
-        page[page.find("ACL SETUSER").unwrap()..].split("```").next().unwrap().split_whitespace().collect();
     let world = World::default();
-    world.servers.iter().for_each(|server| server.run(&command));
+    world.servers.iter().for_each(|server| server.run(documented_acl()));
     everything_works(&world, &[("ONDUE_REDIS", &world.url.replace("//", "//ondue:PASSWORD@"))]);
     // All that is denied is the look for the queue's key as Java serializes it.
     for denial in world.servers.iter().flat_map(|server| server.call::<Vec<redis::Value>>(("ACL", "LOG"))) {
@@ -66,7 +48,7 @@ fn everything_works_with_the_documented_least_privileges() {
 
 #[test]
 fn through_sentinel_a_failover_costs_no_attempt() {
-    let ((sentinels, servers), mock) = (Sentinels::start(&[]), Mock::default());
+    let ((sentinels, servers), mock) = (Sentinels::start(1, &[]), Mock::default());
     let mut world = World::on(servers, sentinels.url(), "ondue");
     everything_works(&world, &[]);
     world.plugin("gated", "probe", &mock.grant());
@@ -99,33 +81,6 @@ fn a_primary_that_has_become_a_replica_is_an_outage_even_inside_a_script() {
     until("the sync", || world.redis().is_synced_replica());
     world.redis().run(("REPLICAOF", "NO", "ONE"));
     assert_eq!(world.wait_for(&id, State::Done).attempts, 1);
-}
-
-#[test]
-fn an_add_can_wait_for_a_replica() {
-    let world = World::standalone(&[]);
-    let mut options = Options::default();
-    (options.durability, options.timeout) = (Durability::Replica, ms(2000));
-    let queue = block_on(Queue::connect_with(&world.url, "ondue", options)).unwrap();
-    let add = || block_on(queue.add(probe(json!([])).id("t")));
-    assert_eq!(add(), Err(ondue::Error::Unconfirmed("a replica")));
-
-    let replica = Redis::start(&["--replicaof", "127.0.0.1", &world.redis().port.to_string()]);
-    until("the replica to sync", || replica.is_synced_replica());
-    until("a confirmed repeat", || add().is_ok_and(|added| added.outcome == Addition::Exists(State::Scheduled)));
-    block_on(queue.add(probe(json!([])).id("new"))).unwrap();
-    assert!(replica.call::<bool>(("HEXISTS", world.key("tasks"), "new")));
-    replica.process.signal(Signal::STOP);
-    assert_has!(world.ondue(&["add", "probe", "--durability", "replica"]).exits(1).stderr, "a replica did not confirm");
-}
-
-#[test]
-fn an_add_can_wait_for_the_append_only_file_where_redis_is_able() {
-    let world = World::standalone(&["--appendonly", "yes"]);
-    let is_able = world.redis().try_call::<redis::Value>(("WAITAOF", 0, 0, 1)).is_ok();
-    let output = world.ondue(&["add", "probe", "--durability", "aof"]).exits(i32::from(!is_able));
-    assert_eq!(world.stats().counts.scheduled, u64::from(is_able));
-    assert_eq!(output.stderr.contains("Redis 7.2"), !is_able);
 }
 
 #[test]

@@ -1,4 +1,4 @@
--- One bounded step of what time alone makes necessary: expiring tasks, state, rates, receipts and remembered ids.
+-- One bounded step of what time alone makes necessary: expiring tasks, state, rates, receipts, waiters and ids.
 -- request: max_memory, Redis's own limit or 0
 -- answer:  whether there may be more to do
 
@@ -7,6 +7,7 @@ local envelope = require('input').envelope
 local failures = require('failures')
 local finished_ids = require('finished_ids')
 local keys = require('keys')
+local meta = require('meta')
 local now = require('clock').now
 local rates = require('rates')
 local record = require('record')
@@ -29,6 +30,9 @@ return call.run(function(request)
     else
       store.write('ZREM', waiting.expiries, id)
     end
+  end
+  if meta.get('awaited') then
+    require('waiters').sweep(4 * most)
   end
   failures.set_budget(request.max_memory)
   local more_ids, more_receipts = finished_ids.sweep(), resends.sweep()

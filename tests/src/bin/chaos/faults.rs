@@ -12,6 +12,8 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 
 const LEASE_MS: u64 = 2000;
+/// The other nodes must hear of a failover before the next fault.
+const GOSSIP: std::time::Duration = std::time::Duration::from_secs(2);
 const PERSISTENT: [&str; 4] = ["--appendonly", "yes", "--appendfsync", "always"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,7 +38,10 @@ pub enum Fault {
     DropConnections,
     BlackHole,
     LoseReplies,
+    /// The primary is killed.
     Failover,
+    /// The primary is replaced while it is up.
+    PlannedFailover,
     Reshard,
 }
 
@@ -45,8 +50,8 @@ impl Topology {
         use Fault::*;
         let own: &[Fault] = match self {
             Self::Standalone => &[RestartRedis, DropConnections, BlackHole, LoseReplies, FillMemory, FreezeAll],
-            Self::Sentinel => &[Failover],
-            Self::Cluster => &[Failover, Reshard],
+            Self::Sentinel => &[Failover, PlannedFailover],
+            Self::Cluster => &[Failover, PlannedFailover, Reshard],
         };
         [&[Kill, Freeze, SwapPlugin, FlushScripts], own].concat()
     }
@@ -58,7 +63,7 @@ pub struct Stage {
     /// Each attempt reports here, outside Redis.
     pub witness: Mock,
     proxy: Option<Proxy>,
-    _sentinels: Option<Sentinels>,
+    sentinels: Option<Sentinels>,
 }
 
 impl Stage {
@@ -66,7 +71,7 @@ impl Stage {
         let (sentinels, servers) = match topology {
             Topology::Standalone => (None, vec![Redis::start(&PERSISTENT)]),
             Topology::Sentinel => {
-                let (sentinels, servers) = Sentinels::start(&PERSISTENT);
+                let (sentinels, servers) = Sentinels::start(1, &PERSISTENT);
                 (Some(sentinels), servers)
             }
             Topology::Cluster => (None, servers::cluster(true, &PERSISTENT)),
@@ -81,7 +86,7 @@ impl Stage {
             "probe",
             &format!("{}allow_publish = [\"effects\"]\nbackoff = \"50ms\"", witness.grant()),
         );
-        let mut stage = Self { daemons: Vec::new(), world, witness, proxy, _sentinels: sentinels };
+        let mut stage = Self { daemons: Vec::new(), world, witness, proxy, sentinels };
         stage.daemons = (0..3).map(|index| stage.start_daemon(index)).collect();
         stage
     }
@@ -138,6 +143,13 @@ impl Stage {
                 }
             }
             Fault::Failover => self.fail_over(),
+            Fault::PlannedFailover => {
+                match &self.sentinels {
+                    Some(sentinels) => sentinels.fail_over(&self.world.servers),
+                    None => servers::hand_over(&self.world.servers, "ondue"),
+                }
+                std::thread::sleep(GOSSIP);
+            }
             Fault::Reshard => {
                 let (servers, from) = (&self.world.servers, self.world.redis());
                 let others: Vec<&Redis> =
@@ -154,7 +166,6 @@ impl Stage {
         assert_ne!(servers::owner(&self.world.servers, "ondue"), old);
         self.world.servers[old].restart();
         until("the old primary to follow the new", || self.world.servers[old].is_synced_replica());
-        // The other nodes must hear of it before the next fault.
-        std::thread::sleep(ms(2000));
+        std::thread::sleep(GOSSIP);
     }
 }

@@ -11,6 +11,7 @@ local failures = require('failures')
 local history = require('history')
 local keys = require('keys')
 local lines = require('lines')
+local meta = require('meta')
 local now = require('clock').now
 local record = require('record')
 local status = require('status')
@@ -29,8 +30,14 @@ local function tell_the_daemon(batch, state, reason)
   end
 end
 
+function finish.wake_waiters(batch)
+  if meta.get('awaited') then
+    require('waiters').wake(batch.ids)
+  end
+end
+
 -- Each is called with the batch, its state and the reason, in the same script as the change itself.
-local CONSUMERS = { tell_the_daemon }
+local CONSUMERS = { tell_the_daemon, finish.wake_waiters }
 
 local function keep(batch, state)
   local executor, ids, fields = batch.executor, batch.ids, batch.status

@@ -41,6 +41,7 @@ function tasks.erase(erased)
   end
   if ids[1] then
     record.erase(ids)
+    finish.wake_waiters({ ids = ids })
   end
 end
 
