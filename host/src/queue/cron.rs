@@ -1,6 +1,6 @@
 //! Recurring tasks in Redis. Any daemon may fire one: a compare-and-set of its next time picks the winner.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -11,6 +11,8 @@ use super::{BATCH_BYTES, BATCH_TASKS, Queue, Result, record};
 use crate::task::cron::{CLOCK_STEP_MS, Cron, Firing, Uptime};
 use crate::task::time::{LAST_MS, zoned};
 use crate::task::{Invalid, Key, NewTask};
+
+type ByName<T> = BTreeMap<String, T>;
 
 /// A recurring task and when it next falls due.
 #[derive(Debug, Clone, Serialize)]
@@ -83,8 +85,7 @@ impl Queue {
         let mut read = redis::pipe();
         read.hgetall(self.keys.of("crons")).zrange_withscores(self.keys.of("cron-times"), 0, -1);
         read.hgetall(self.keys.of("cron-skips"));
-        let (definitions, times, skips): (BTreeMap<String, Vec<u8>>, HashMap<String, f64>, HashMap<String, String>) =
-            self.query(&read).await?;
+        let (definitions, times, skips): (ByName<Vec<u8>>, ByName<f64>, ByName<String>) = self.query(&read).await?;
         let stored = |(name, definition): (&String, &Vec<u8>)| {
             StoredCron::read(name, definition, times.get(name).copied(), skips.get(name))
         };

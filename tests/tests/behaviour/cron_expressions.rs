@@ -125,9 +125,8 @@ fn a_cron_of_the_first_release_keeps_its_meaning_fires_and_can_be_added_again() 
     ];
     for (name, expression, times) in old {
         // As in tests/format-1/dump.jsonl.
-        let definition = format!(
-            r#"{{"name":"{name}","expression":"{expression}","tz":"UTC","missed":"latest","executor":"e","param":null}}"#
-        );
+        let rest = r#""tz":"UTC","missed":"latest","executor":"e","param":null"#;
+        let definition = format!(r#"{{"name":"{name}","expression":"{expression}",{rest}}}"#);
         world.redis().run(("HSET", world.key("crons"), name, definition));
         world.redis().run(("ZADD", world.key("cron-times"), 3_600_000, name));
         assert_eq!(next_three(&world, name), times);
@@ -174,6 +173,9 @@ fn field(min: i8, length: i8) -> impl Strategy<Value = (String, Vec<i8>)> {
     prop_oneof![1 => Just(("*".to_owned(), (min..min + length).collect())), 2 => list]
 }
 
+const NEARLY_A_FIELD: &str =
+    r"\*|\*|\*|\?|[1-7]|[+]?([*?L]|[0-9]{1,2}|MON|SUN|DEC|é)(-([0-9]|SUN|FRI))?(/[0-9]{1,5})?(L|W|#[0-9])?";
+
 fn midnight_ms(date: Date) -> u64 {
     jiff::tz::Offset::UTC.to_timestamp(date.into()).unwrap().as_millisecond() as u64
 }
@@ -188,8 +190,8 @@ proptest! {
     /// The oracle looks at every minute of two weeks.
     #[test]
     fn five_fields_match_the_minutes_that_they_list(
-        minute in field(0, 60), hour in field(0, 24), day in field(1, 31), month in field(1, 12), weekday in field(0, 7),
-        start in 0..730_i64,
+        minute in field(0, 60), hour in field(0, 24), day in field(1, 31), month in field(1, 12),
+        weekday in field(0, 7), start in 0..730_i64,
     ) {
         let cron = cron(&format!("{} {} {} {} {}", minute.0, hour.0, day.0, month.0, weekday.0));
         prop_assert_eq!(cron.check(), Ok(()));
@@ -211,7 +213,8 @@ proptest! {
     fn counting_occurrences_agrees_with_listing_them(
         second in "0|0,30|59", minute in field(0, 60), hour in field(0, 24), day in "\\*|\\*|L-3|1-15",
         zone in "Europe/Berlin|America/New_York|Australia/Lord_Howe|America/Santiago", change in 0..2_usize,
-        start in prop_oneof![-9..9_i64, -4000..4000_i64, -100_000..0_i64], length in prop_oneof![0..8000_u64, 0..200_000_u64],
+        start in prop_oneof![-9..9_i64, -4000..4000_i64, -100_000..0_i64],
+        length in prop_oneof![0..8000_u64, 0..200_000_u64],
     ) {
         let timetable = cron(&format!("{second} {} {} {day} * *", minute.0, hour.0)).zone(zone).timetable().unwrap();
         let change = timetable.zone.following("2027-01-01T00:00:00Z".parse().unwrap()).nth(change).unwrap();
@@ -222,7 +225,7 @@ proptest! {
 
     #[test]
     fn any_text_is_refused_or_has_a_meaning_and_times_that_rise(
-        fields in prop::collection::vec("\\*|\\*|\\*|\\?|[1-7]|[+]?([*?L]|[0-9]{1,2}|MON|SUN|DEC|é)(-([0-9]|SUN|FRI))?(/[0-9]{1,5})?(L|W|#[0-9])?", 5..8),
+        fields in prop::collection::vec(NEARLY_A_FIELD, 5..8),
     ) {
         let cron = cron(&fields.join(" "));
         if let Err(refusal) = cron.check() {

@@ -74,10 +74,9 @@ impl Schedule {
                 format!("Every {}", parts.map(|(amount, unit)| count(amount, unit)).collect::<Vec<_>>().join(" "))
             }
             Self::Calendar(calendar) => {
-                let words = calendar.cron.describe();
-                let words = words.trim_end_matches('.');
+                let words = calendar.cron.describe().trim_end_matches('.').replace("At every", "Every");
                 match calendar.days_early {
-                    0 => words.to_owned(),
+                    0 => words,
                     days => words.replace("on the last", &format!("{} before the last", count(days.into(), "day"))),
                 }
             }

@@ -75,7 +75,8 @@ impl Timetable {
     }
 
     fn is_repeat(&self, wall: DateTime, offset: Offset) -> bool {
-        matches!(self.zone.to_ambiguous_timestamp(wall).offset(), AmbiguousOffset::Fold { after, .. } if after == offset)
+        let offsets = self.zone.to_ambiguous_timestamp(wall).offset();
+        matches!(offsets, AmbiguousOffset::Fold { after, .. } if after == offset)
     }
 
     /// Counts from `from` up to but not including `end`, by the same rules as [`next_on`](Self::next_on).
