@@ -33,6 +33,10 @@ groups:
         for: 2m
         annotations:
           summary: The files of {{ $labels.executor }} do not load; see `ondue plugins`
+      - alert: OndueLogDropped
+        expr: increase(ondue_dropped_log_lines_total[15m]) > 0
+        annotations:
+          summary: The log of {{ $labels.instance }} is not being read, and lines are dropped
       - alert: OndueLeasesLost
         expr: sum by (queue) (increase(ondue_lost_leases_total[15m])) > 0
         annotations:

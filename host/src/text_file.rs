@@ -31,10 +31,17 @@ pub fn read_text(path: &Path, most: u64) -> anyhow::Result<String> {
     Ok(std::io::read_to_string(decoded(read_bytes(path, most)?.as_slice()))?)
 }
 
-/// An error names the file, the line and its key, but does not quote the line, which may hold a password.
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let text = read_text(path, MAX_TOML_BYTES).with_context(|| path.display().to_string())?;
-    toml::from_str(&text).map_err(|error| {
+    parse_toml(path, &read_toml_text(path)?)
+}
+
+pub fn read_toml_text(path: &Path) -> anyhow::Result<String> {
+    read_text(path, MAX_TOML_BYTES).with_context(|| path.display().to_string())
+}
+
+/// An error names the file, the line and its key, but does not quote the line, which may hold a password.
+pub fn parse_toml<T: DeserializeOwned>(path: &Path, text: &str) -> anyhow::Result<T> {
+    toml::from_str(text).map_err(|error| {
         let before = &text[..error.span().map_or(0, |span| span.start)];
         let line = before.rsplit('\n').next().unwrap_or_default();
         let key = line.split_once('=').map_or(String::new(), |(key, _)| format!("{}: ", key.trim()));

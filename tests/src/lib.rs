@@ -96,6 +96,14 @@ macro_rules! assert_has {
     }};
 }
 
+/// `assert_logs!(daemon, "part", "another")`. A daemon writes its log a moment after it acts.
+#[macro_export]
+macro_rules! assert_logs {
+    ($daemon:expr, $($part:expr),+ $(,)?) => {{
+        $($daemon.wait_for_log(&$part);)+
+    }};
+}
+
 pub fn http_client() -> reqwest::blocking::Client {
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     reqwest::blocking::Client::builder().no_proxy().build().expect("a client")

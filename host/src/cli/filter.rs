@@ -5,7 +5,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::tz::TimeZone;
 
 use crate::task::request::parse_when;
-use crate::task::time::{parse_past, parse_zone};
+use crate::task::time::{local_zone, parse_past, parse_zone};
 use crate::{Filter, State, When};
 
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ pub struct FilterFlags {
 impl FilterFlags {
     pub fn filter(&self, now_ms: u64) -> anyhow::Result<Filter> {
         let time = |text: &Option<String>| {
-            text.as_deref().map(|text| parse_past(text, now_ms, Some(&TimeZone::system()))).transpose()
+            text.as_deref().map(|text| parse_past(text, now_ms, Some(&local_zone()))).transpose()
         };
         Ok(Filter {
             states: self.state.clone(),
@@ -63,7 +63,7 @@ pub struct DueFlags {
 
 impl DueFlags {
     pub fn zone(&self) -> anyhow::Result<TimeZone> {
-        Ok(self.tz.as_deref().map(parse_zone).transpose()?.unwrap_or_else(TimeZone::system))
+        Ok(self.tz.as_deref().map(parse_zone).transpose()?.unwrap_or_else(local_zone))
     }
 
     pub fn when(&self) -> anyhow::Result<Option<When>> {

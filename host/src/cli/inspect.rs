@@ -1,7 +1,5 @@
 //! `ondue show`, `list` and `export`.
 
-use jiff::tz::TimeZone;
-
 use super::filter::FilterFlags;
 use super::print::{self, Format};
 use super::settings::Target;
@@ -9,6 +7,7 @@ use super::{Exit, Outcome};
 use crate::queue::BATCH_TASKS;
 use crate::queue::markers::{Markers, Mode};
 use crate::task::text::printable;
+use crate::task::time::local_zone;
 use crate::{Cursor, Failure, Filter, State, Task};
 
 #[derive(clap::Args)]
@@ -41,7 +40,7 @@ impl Show {
 }
 
 fn describe(task: &Task, now_ms: u64) -> anyhow::Result<()> {
-    let zone = TimeZone::system();
+    let zone = local_zone();
     let moment = |ms| print::moment(ms, now_ms, &zone);
     if let Some(finished_ms) = task.finished_ms.filter(|_| task.details_dropped) {
         let state = format!("{} (its details were dropped from the history; its id is still taken)", task.state);

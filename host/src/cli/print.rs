@@ -7,7 +7,7 @@ use comfy_table::{Table, presets};
 use jiff::tz::TimeZone;
 
 use crate::task::text::{clip, printable};
-use crate::task::time::{rfc3339, zoned};
+use crate::task::time::{local_zone, rfc3339, zoned};
 
 #[derive(clap::Args, Clone, Copy)]
 #[command(next_help_heading = None)]
@@ -100,7 +100,7 @@ pub fn moment(ms: u64, now_ms: u64, zone: &TimeZone) -> String {
 }
 
 pub fn local(ms: u64) -> String {
-    zoned(ms, &TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+    zoned(ms, &local_zone()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
 pub fn relative(ms: u64, now_ms: u64) -> String {

@@ -106,13 +106,6 @@ impl Address {
     }
 }
 
-pub(super) async fn open(
-    info: &redis::ConnectionInfo,
-    config: &AsyncConnectionConfig,
-) -> RedisResult<MultiplexedConnection> {
-    redis::Client::open(info.clone())?.get_multiplexed_async_connection_with_config(config).await
-}
-
 /// A node that gives no host means the one that was asked.
 fn cluster_node(holder: &Value, asked: &Endpoint) -> Option<Node> {
     let [host, Value::Int(port), ..] = holder.as_sequence()? else { return None };

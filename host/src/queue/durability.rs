@@ -55,8 +55,13 @@ impl Durability {
 pub(super) struct Confirmations {
     /// Whether Redis has let this connection wait.
     is_allowed: Mutex<bool>,
-    /// When the last was asked for, and its outcome. It is locked while one is under way.
-    last: Arc<Mutex<Option<(Instant, RedisResult<bool>)>>>,
+    /// It is locked while one is under way.
+    last: Arc<Mutex<Option<Confirmation>>>,
+}
+
+struct Confirmation {
+    asked: Instant,
+    outcome: RedisResult<bool>,
 }
 
 /// Each method gives an outage as its outer error, for [`Link::run`](super::link::Link::run) to try again.
@@ -89,7 +94,7 @@ impl Queue {
         tokio::task::yield_now().await;
         let mut last = open.confirmations.last.clone().lock_owned().await;
         let outcome = match &*last {
-            Some((asked, outcome)) if *asked > needed_since => outcome.clone(),
+            Some(last) if last.asked > needed_since => last.outcome.clone(),
             _ => {
                 let (mut connection, key) = (open.connection.clone(), self.keys.of("confirming"));
                 // It goes on if this caller gives up, since it holds up the connection either way.
@@ -99,7 +104,7 @@ impl Queue {
                         TOUCH.key(key).invoke_async::<()>(&mut connection).await?;
                         durability.wait(&mut connection, CONFIRM_WITHIN).await
                     };
-                    last.insert((asked, outcome.await)).1.clone()
+                    last.insert(Confirmation { asked, outcome: outcome.await }).outcome.clone()
                 });
                 confirming.await.map_err(std::io::Error::other)?
             }

@@ -110,10 +110,6 @@ impl Endpoint {
         };
         client.get_multiplexed_async_connection_with_config(config).await
     }
-
-    pub fn info(&self) -> ConnectionInfo {
-        self.info.clone()
-    }
 }
 
 impl std::fmt::Display for Endpoint {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, ConnectionInfo, RedisResult};
+use redis::{AsyncConnectionConfig, RedisResult};
 
 use super::address::Address;
 use super::durability::Confirmations;
@@ -36,7 +36,6 @@ pub(super) struct Link {
 pub(super) struct Open {
     pub connection: MultiplexedConnection,
     pub server: Endpoint,
-    pub info: ConnectionInfo,
     pub confirmations: Arc<Confirmations>,
     /// Tells this connection from every other, of any client.
     pub id: Key,
@@ -108,14 +107,7 @@ impl Link {
             let failures_before = self.failures.load(Ordering::Relaxed);
             let blame = |server: &Endpoint| *self.server.lock().unwrap() = server.to_string();
             let (connection, server) = self.address.connect(self.slot, &self.config(), blame).await?;
-            let open = Open {
-                connection,
-                info: server.info(),
-                server,
-                confirmations: Arc::default(),
-                id: Key::random(),
-                failures_before,
-            };
+            let open = Open { connection, server, confirmations: Arc::default(), id: Key::random(), failures_before };
             *self.open.lock().unwrap() = Some(open.clone());
             Ok(open)
         };

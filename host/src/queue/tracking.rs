@@ -29,7 +29,7 @@ impl Tracking {
         self.changed.notified().await;
     }
 
-    /// A command's error is a value in the reply.
+    /// If one of the commands fails, its error is a value in the reply, and the rest are still read.
     pub async fn query<T: FromRedisValue>(&mut self, read: &mut redis::Pipeline) -> Result<T> {
         if let Some(connection) = self.connection().await {
             match read.query_async(connection).await {

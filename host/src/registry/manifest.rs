@@ -12,7 +12,7 @@ use super::secrets::Source;
 use crate::sandbox::origins::Origin;
 use crate::task::check_name;
 use crate::task::limits::Rate;
-use crate::text_file::{Parsed, read_toml};
+use crate::text_file::{Parsed, parse_toml, read_toml_text};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -100,13 +100,12 @@ impl Default for Manifest {
 
 impl Manifest {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        read_toml::<Self>(path)?;
-        Self::parse(path, &crate::text_file::read_text(path, 1 << 20)?)
+        Self::parse(path, &read_toml_text(path)?)
     }
 
     /// `path` is for errors.
     pub fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
-        let mut manifest: Self = toml::from_str(text)?;
+        let mut manifest: Self = parse_toml(path, text)?;
         if !text.trim().is_empty() {
             manifest.text = text.to_owned();
         }

@@ -108,6 +108,12 @@ pub fn parse_zone(name: &str) -> Result<TimeZone, Invalid> {
     })
 }
 
+/// This machine's zone. `TZ` may have an old name that the system has left out.
+pub fn local_zone() -> TimeZone {
+    let named = || parse_zone(std::env::var("TZ").ok()?.trim_start_matches(':')).ok();
+    TimeZone::try_system().ok().or_else(named).unwrap_or(TimeZone::UTC)
+}
+
 /// Reads epoch seconds or milliseconds, or a date and time. Unless the text names a zone or an offset, that time is on
 /// the clocks of `zone`.
 pub fn parse_time(text: &str, zone: Option<&TimeZone>) -> Result<u64, Invalid> {

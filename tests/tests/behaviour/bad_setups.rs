@@ -57,7 +57,7 @@ fn a_newer_stored_format_is_refused_and_left_untouched() {
     let (world, mut daemon) = World::with_probe("");
     world.redis().run(("HSET", world.key("meta"), "format", 3));
     assert!(!daemon.process.wait().success());
-    assert_has!(daemon.log(), "format 3");
+    assert_logs!(daemon, "format 3");
     for command in [&["run"][..], &["add", "echo"], &["cancel", "x"]] {
         assert_refused(world.ondue(command), "format 3, which is newer");
     }

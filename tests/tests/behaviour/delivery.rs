@@ -79,7 +79,7 @@ fn param_arrives_as_written() {
             assert!(task.result.unwrap().get() == *param && task.param.get() == *param, "{way}{index}");
         }
     }
-    assert_has!(daemon.log(), params[0], r#"executor="echo" task="plain0""#);
+    assert_logs!(daemon, params[0], r#"executor="echo" task="plain0""#);
     assert_has!(world.ondue(&["show", "cli0", "--json"]).stdout, params[0]);
     assert_eq!(world.ondue(&["list", "--json"]).json_lines().len(), 12);
 }
@@ -190,7 +190,7 @@ fn a_reused_instance_sees_only_its_present_task() {
     let second =
         world.run(probe(json!([["print", "second"], ["publish", "out", "$id"], ["runs"]])).id("b"), State::Done);
     assert_eq!((result(&second), world.published("out")), (json!([2]), vec!["b".to_owned()]));
-    assert_has!(daemon.log(), r#"second queue="ondue" executor="probe" task="b""#);
+    assert_logs!(daemon, r#"second queue="ondue" executor="probe" task="b""#);
 }
 
 #[test]

@@ -195,7 +195,7 @@ fn a_key_or_record_that_another_program_has_spoiled_repeats_no_effect() {
     daemon.wait_for_log("cannot record outcomes");
     let source = std::fs::read_to_string(ondue_tests::root().join("host/src/queue/lua/modules/store.lua")).unwrap();
     let line = source.lines().position(|line| line.contains("return redis.call(name, key, ...)")).unwrap() + 1;
-    assert_has!(daemon.log(), "WRONGTYPE", format!("store.lua:{line}"));
+    assert_logs!(daemon, "WRONGTYPE", format!("store.lua:{line}"));
     world.redis().run(("DEL", world.key("dead")));
     world.wait_for(&id, State::Done);
     assert_eq!((world.published("out"), world.ask(json!([["get", "count"]]))), (vec![id], json!(["1"])));

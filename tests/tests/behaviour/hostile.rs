@@ -189,7 +189,7 @@ fn the_daemon_runs_under_a_low_limit_on_address_space() {
     let daemon = world.daemon_from(&mut limited);
     world.add_all((0..1500).map(|_| probe(json!([["hold_mib", 1], ["sleep", 50]]))));
     assert_eq!(world.drain().done, 1500);
-    assert_has!(daemon.log(), "cannot reserve the instance pool");
+    assert_logs!(daemon, "cannot reserve the instance pool");
 }
 
 #[test]

@@ -148,7 +148,7 @@ fn a_member_that_cannot_be_decoded_is_dead_with_its_bytes_and_blocks_nothing() {
         r#""member":"order:42""#
     );
     assert_has!(world.ondue(&["retry", &dead[0].id]).exits(1).stderr, "could not be decoded");
-    assert_has!(daemon.log(), "could not be decoded");
+    assert_logs!(daemon, "could not be decoded");
 }
 
 #[test]

@@ -31,7 +31,7 @@ fn conforms(component_name: &str) -> World {
     let failed = world
         .run(probe(json!([["log", "by the logger"], ["print", "by printing"], ["fail", "no stock"]])), State::Dead);
     assert_eq!((failed.attempts, error(&failed), failed.failures[0].logs.len()), (1, "no stock", 2));
-    assert_has!(daemon.log(), "by the logger", "by printing");
+    assert_logs!(daemon, "by the logger", "by printing");
     let thrown = world.run(probe(json!([["throw", "out of cheese"]])), State::Dead);
     assert!(
         thrown.attempts == 3 && error(&thrown).contains("out of cheese") && !error(&thrown).contains("wasm trap"),
@@ -106,7 +106,7 @@ fn the_go_and_c_examples_reach_every_outcome() {
     for language in ["go", "c"] {
         let param = json!({ "id": 1_893_456_789_012_345_679_u64, "text": "🎉".repeat(20_000) });
         assert_eq!(result(&world.run(task(language, param.clone()).id(language), State::Done)), param);
-        assert_has!(daemon.log(), format!("hello from {language}: {language}"));
+        assert_logs!(daemon, format!("hello from {language}: {language}"));
         assert_eq!(world.run(task(language, json!("retry")), State::Done).failures[0].error, "asked to retry");
         assert_eq!(error(&world.run(task(language, json!("fail")), State::Dead)), "asked to fail");
         assert_eq!(

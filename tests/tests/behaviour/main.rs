@@ -53,7 +53,7 @@ mod prelude {
     pub use ondue_tests::mock::Mock;
     pub use ondue_tests::process::Signal;
     pub use ondue_tests::world::{Output, error, probe, result, task};
-    pub use ondue_tests::{World, assert_has, block_on, component, ms, now_ms, sha256, until};
+    pub use ondue_tests::{World, assert_has, assert_logs, block_on, component, ms, now_ms, sha256, until};
     pub use serde_json::{Value, json};
 
     pub const HOUR: std::time::Duration = std::time::Duration::from_secs(3600);

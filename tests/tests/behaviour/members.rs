@@ -38,7 +38,7 @@ fn a_field_of_the_producers_own_never_kills_a_member_or_displaces_its_param() {
         world.zadd(1, member.to_string());
         assert_eq!(world.wait_for(member["taskId"].as_str().unwrap(), State::Done).param.get(), "null");
     }
-    assert_has!(daemon.log(), "the field `params`, which ondue does not read");
+    assert_logs!(daemon, "the field `params`, which ondue does not read");
     assert!(!daemon.log().contains("`task_id`"));
 }
 
@@ -97,7 +97,7 @@ fn an_id_with_a_point_runs_as_written_and_is_logged() {
     let (world, daemon) = World::with_probe("");
     world.zadd(1, r#"{"triggerExecutor": "probe", "taskId": 1001.0, "param": []}"#);
     world.wait_for("1001.0", State::Done);
-    assert_has!(daemon.log(), "a `taskId` that is a number with a point");
+    assert_logs!(daemon, "a `taskId` that is a number with a point");
 }
 
 #[test]

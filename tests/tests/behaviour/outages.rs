@@ -36,7 +36,7 @@ fn a_redis_outage_longer_than_the_lease_costs_no_attempt() {
     world.zadd(0, r#"{"triggerExecutor": "probe", "param": []}"#);
     assert_eq!((world.drain().done, mock.requests().len()), (51, 50));
     assert!(world.list(State::Done).iter().all(|task| (task.attempts, task.lost_leases) == (1, 0)));
-    assert_has!(daemons[0].log(), "is back");
+    assert_logs!(daemons[0], "is back");
 }
 
 #[test]

@@ -201,7 +201,7 @@ fn compiled_code_is_cached_across_restarts_only_in_a_private_directory() {
     std::fs::set_permissions(world.path("cache/compiled"), std::fs::Permissions::from_mode(0o777)).unwrap();
     for unusable in ["cache", "plugins/noop.wasm/cache"] {
         let daemon = world.daemon(&["--cache-dir", unusable]);
-        assert_has!(daemon.log(), "will not be cached");
+        assert_logs!(daemon, "will not be cached");
         world.run(task("noop", json!(1)), State::Done);
     }
 }

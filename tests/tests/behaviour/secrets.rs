@@ -31,8 +31,8 @@ fn a_missing_secret_stops_the_plugin_from_loading_until_it_is_there() {
     world.plugin("probe", "probe", "[secrets]\nsigning_key = { file = \"../key\" }");
     world.plugin("other", "probe", "[secrets]\ntoken = { env = \"NOT_SET_ANYWHERE\" }");
     let daemon = world.daemon(&["--scan-interval", "50ms"]);
-    assert_has!(
-        daemon.log(),
+    assert_logs!(
+        daemon,
         "the secret signing_key is missing",
         "the secret token is missing: the variable NOT_SET_ANYWHERE"
     );

@@ -54,7 +54,7 @@ fn dev_starts_its_own_redis_and_keeps_its_tasks_across_restarts() {
     });
     let mut dev = world.spawn(&mut here(&["dev", "--redis", &format!("redis://127.0.0.1:{port}")]));
     dev.wait_for_log("serving");
-    assert_has!(dev.log(), "Started Redis", "Wrote ondue.toml", "/#token=");
+    assert_logs!(dev, "Started Redis", "Wrote ondue.toml", "/#token=");
     Output::of(&mut here(&["add", "echo", "1", "--id", "kept"]), b"").exits(0);
     dev.stop();
     assert!(std::net::TcpStream::connect(("127.0.0.1", port)).is_err());

@@ -74,7 +74,8 @@ fn pause_names_a_daemon_that_does_not_answer() {
 
 #[test]
 fn no_guest_begins_after_its_expiry_and_each_expiry_is_logged() {
-    let (world, daemon) = after_quick_tasks("", &[]);
+    // At the usual level, most of so many lines would be summarized.
+    let (world, daemon) = after_quick_tasks("", &["--log-level", "debug"]);
     let added = world.add_all((0..400).map(|_| heavy(400).expires(ms(200))));
     let counts = world.drain();
     assert!(counts.dead > 0, "the cores kept up");

@@ -77,7 +77,7 @@ fn a_primary_that_has_become_a_replica_is_an_outage_even_inside_a_script() {
     other.run(("REPLICAOF", "NO", "ONE"));
     world.redis().run(("REPLICAOF", "127.0.0.1", other.port));
     daemon.wait_for_log("READONLY");
-    assert_has!(daemon.log(), "cannot reach Redis");
+    assert_logs!(daemon, "cannot reach Redis");
     until("the sync", || world.redis().is_synced_replica());
     world.redis().run(("REPLICAOF", "NO", "ONE"));
     assert_eq!(world.wait_for(&id, State::Done).attempts, 1);

@@ -91,6 +91,8 @@ fn old_zone_names_work_on_a_system_that_lacks_them() {
     assert_eq!(add(&["--at", "2099-03-01 14:30", "--tz", "Asia/Calcutta"]), NINE_UTC);
     assert_eq!(add(&["--at", "2099-03-01 11:00", "--tz", "Europe/Kiev"]), NINE_UTC);
     assert_eq!(add(&["--at", "2099-03-01T16:00[Asia/Saigon]"]), NINE_UTC);
+    let mut local = world.command(&["add", "e", "--json", "--at", "2099-03-01 14:30"]);
+    assert_eq!(due_ms(Output::of(local.env("TZDIR", world.path("zones")).env("TZ", "Asia/Calcutta"), b"")), NINE_UTC);
 }
 
 #[test]
