@@ -11,6 +11,7 @@ use crate::daemon::{Config, Daemon};
 use crate::queue::daemons::Retention;
 use crate::sandbox::descriptors;
 use crate::worker::trace;
+use crate::{Options, Queue};
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -42,9 +43,14 @@ pub fn serve(run: &Run, file: &File, stop_at_hangup: bool) -> Outcome {
         let mut hangup = signal(SignalKind::hangup())?;
         // A renewal that meets a dead connection must find that out, and try again, well within the lease.
         let timeout = (config.lease / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
-        let mut queues = Vec::new();
+        let mut queues: Vec<(Queue, _)> = Vec::new();
         for name in run.target.names(file) {
-            queues.push((run.target.connect_to(file, &name, Some(timeout)).await?, run.daemon.markers(file, &name)));
+            let options = Options { timeout, ..run.target.options(file, &name) };
+            let queue = match queues.first() {
+                Some((first, _)) => first.connect_beside(&name, options).await?,
+                None => Queue::connect_with(run.target.url(file), &name, options).await?,
+            };
+            queues.push((queue, run.daemon.markers(file, &name)));
         }
         let daemon = Daemon::new(config, &queues).await?;
         if let Some((address, token)) = listen {

@@ -205,24 +205,28 @@ impl Target {
         })
     }
 
-    pub async fn connect_to(&self, file: &File, name: &str, timeout: Option<Duration>) -> crate::Result<Queue> {
+    /// For the queue with this name.
+    pub fn options(&self, file: &File, name: &str) -> Options {
         let own = file.target.queues.get(name).copied().unwrap_or_default();
-        let options = Options {
+        Options {
             key_encoding: self.key_encoding.or(own.key_encoding).or(file.target.key_encoding).unwrap_or_default(),
             durability: self.durability.or(file.target.durability).unwrap_or_default(),
             ca_file: self.redis_ca.clone().or(file.resolve(&file.target.redis_ca)),
             cert_file: self.redis_cert.clone().or(file.resolve(&file.target.redis_cert)),
             key_file: self.redis_key.clone().or(file.resolve(&file.target.redis_key)),
-            timeout: timeout.unwrap_or(Options::default().timeout),
-        };
-        Queue::connect_with(self.url(file), name, options).await
+            ..Options::default()
+        }
+    }
+
+    pub async fn connect_to(&self, file: &File, name: &str) -> crate::Result<Queue> {
+        Queue::connect_with(self.url(file), name, self.options(file, name)).await
     }
 
     /// For a command on one queue.
     pub async fn connect(&self) -> anyhow::Result<Queue> {
         let file = File::find()?;
         match self.names(&file).as_slice() {
-            [name] => Ok(self.connect_to(&file, name, None).await?),
+            [name] => Ok(self.connect_to(&file, name).await?),
             names => bail!("several queues are set ({}): name one with --queue", names.join(", ")),
         }
     }
@@ -230,7 +234,7 @@ impl Target {
     /// A queue whose server is down does not hide the others.
     pub async fn connect_each(&self, file: &File) -> Vec<(String, crate::Result<Queue>)> {
         let each = self.names(file).into_iter().map(async |name| {
-            let queue = self.connect_to(file, &name, None).await;
+            let queue = self.connect_to(file, &name).await;
             (name, queue)
         });
         futures_util::future::join_all(each).await

@@ -19,7 +19,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Link {
-    address: Address,
+    pub address: Address,
     slot: u16,
     timeout: Duration,
     open: Mutex<Option<Open>>,

@@ -145,9 +145,19 @@ impl Queue {
 
     /// Like [`connect`](Self::connect), with settings.
     pub async fn connect_with(url: &str, name: &str, options: Options) -> Result<Self> {
+        Self::connect_at(address::Address::parse(url, &options)?, name, options).await
+    }
+
+    /// Another queue at the same URL. The two share what they learn of Sentinels and of a Cluster's nodes.
+    #[doc(hidden)]
+    pub async fn connect_beside(&self, name: &str, options: Options) -> Result<Self> {
+        Self::connect_at(self.link.address.clone(), name, options).await
+    }
+
+    async fn connect_at(address: address::Address, name: &str, options: Options) -> Result<Self> {
         check_id(name).map_err(|_| Invalid(format!("{name:?} is not a queue name: give 1 to 512 bytes of text")))?;
         let keys = Keys::new(name, options.key_encoding);
-        let link = Link::new(address::Address::parse(url, &options)?, keys.slot, options.timeout);
+        let link = Link::new(address, keys.slot, options.timeout);
         link.open().await?;
         let queue = Self {
             name: name.into(),

@@ -87,3 +87,14 @@ fn sentinels_that_are_frozen_gone_or_strict_stop_nothing() {
     world.run(probe(json!([])), State::Done);
     assert_has!(world.ondue(&["stats"]).exits(1).stderr, "Sentinel for main");
 }
+
+#[test]
+fn a_daemons_queues_share_one_connection_to_each_sentinel() {
+    let (sentinels, servers) = Sentinels::start(1, &[]);
+    let world = World::on(servers, sentinels.url(), "ondue");
+    let clients = || sentinels.0[0].info::<u64>("connected_clients").unwrap();
+    let (before, queues) = (clients(), (0..30).map(|n| format!(",q{n}")).collect::<String>());
+    let daemon = world.daemon(&["--queue", &format!("ondue{queues}")]);
+    assert_logs!(daemon, "q29");
+    assert!(clients() < before + 5);
+}

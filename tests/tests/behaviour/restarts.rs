@@ -39,8 +39,10 @@ fn truncate_component(world: &World) {
     world.write("plugins/probe.wasm", &std::fs::read(component("probe")).unwrap()[..5000]);
 }
 
+type Damage = fn(&World);
+
 /// Each way to break the files, with its error.
-const DAMAGE: [(fn(&World), &str); 5] = [
+const DAMAGE: [(Damage, &str); 5] = [
     (|world| world.write("plugins/probe.toml", ""), "vanished or is empty"),
     (|world| world.write("plugins/probe.toml", "\u{feff}\r\n"), "vanished or is empty"),
     (|world| remove(world, "plugins/probe.toml"), "vanished or is empty"),

@@ -59,7 +59,7 @@ fn the_service_name_comes_from_its_own_variable_and_then_from_the_resource_attri
 #[test]
 fn a_value_that_ondue_does_not_have_is_named_in_the_log_and_ignored() {
     let (general, for_traces) = ("OTEL_EXPORTER_OTLP_PROTOCOL", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL");
-    let cases: [(&[(&str, &str)], &[&str]); 4] = [
+    let cases: [(&[_], &[&str]); 4] = [
         (&[(general, "grpc")], &["OTEL_EXPORTER_OTLP_PROTOCOL=grpc is ignored"]),
         (&[(general, "http/protobuf"), (for_traces, "http/json")], &["TRACES_PROTOCOL=http/json is ignored"]),
         (&[(general, "grpc"), (for_traces, "http/protobuf"), ("OTEL_SDK_DISABLED", "false")], &[]),

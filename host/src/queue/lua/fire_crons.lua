@@ -38,12 +38,12 @@ end
 
 -- The first of `<id>:2`, `<id>:3` and so on that is free.
 local function numbered(id)
-  local number, other = 1, nil
+  local number = 1
   repeat
     number = number + 1
-    other = id .. ':' .. number
+    local other = id .. ':' .. number
   until store.call('HEXISTS', record.specs, other) == 0 and not finished_ids.find({ other })[other]
-  return other
+  return id .. ':' .. number
 end
 
 local function schedule(occurrences, repeats_until)
