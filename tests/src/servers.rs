@@ -91,6 +91,12 @@ impl Redis {
         self.try_call::<InfoDict>(("INFO", "all")).ok()?.get(field)
     }
 
+    /// How many times it has run a command, in scripts too.
+    pub fn calls(&self, command: &str) -> u64 {
+        let line = self.info::<String>(&format!("cmdstat_{command}")).unwrap_or("calls=0".into());
+        line.split([',', '=']).nth(1).unwrap().parse().unwrap()
+    }
+
     pub fn is_primary(&self) -> bool {
         self.info::<String>("role").as_deref() == Some("master")
     }

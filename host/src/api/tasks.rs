@@ -108,9 +108,16 @@ pub async fn show(
 ) -> Answer<Json<Task>> {
     if let Some(wait) = wait {
         let wait = parse_duration(&wait)?.min(LONGEST_WAIT);
-        let _room = api.waits.try_acquire().map_err(|_| {
-            Problem::new(StatusCode::TOO_MANY_REQUESTS, "too many calls are waiting: ask again, or ask without wait")
-        })?;
+        let Ok(_room) = api.waits.try_acquire() else {
+            let task = queue.show(&id).await?.ok_or_else(Problem::unknown_id)?;
+            let no_room = "too many calls are waiting: ask again, or ask without wait";
+            let needs_no_wait = wait.is_zero() || task.state.is_finished();
+            return if needs_no_wait {
+                Ok(Json(task))
+            } else {
+                Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, no_room))
+            };
+        };
         if let Ok(finished) = tokio::time::timeout(wait, queue.wait(&id)).await {
             return finished?.map(Json).ok_or_else(Problem::unknown_id);
         }

@@ -106,7 +106,7 @@ impl Add {
         let queue = self.common.target.connect().await?;
         let did = match queue.set_cron(&cron).await {
             Err(Error::OlderFormat) => bail!(
-                "a daemon of an older release still serves the queue, and cannot read this expression: \
+                "a daemon of an older release still serves the queue, and cannot read this expression or zone: \
                  add the cron once that daemon has stopped"
             ),
             Ok(true) => "updated",
@@ -139,7 +139,9 @@ fn explain(stored: &StoredCron, timetable: &Timetable, now_ms: u64) -> String {
         None => lines.push("it does not occur again".into()),
     }
     let zone = timetable.zone.iana_name().unwrap_or(&stored.cron.zone);
-    lines.push(format!("  {} ({zone})", timetable.meaning()));
+    // An interval does not go by any zone's clocks.
+    let zone = if stored.cron.expression.contains("@every") { String::new() } else { format!(" ({zone})") };
+    lines.push(format!("  {}{zone}", timetable.meaning()));
     lines.join("\n")
 }
 

@@ -77,7 +77,7 @@ pub fn serve(run: &Run, file: &File, stop_at_hangup: bool) -> Outcome {
 }
 
 fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
-    let (settings, connections) = (&run.daemon, descriptors::for_guests());
+    let settings = &run.daemon;
     let seconds = |setting: Option<crate::text_file::Parsed<Duration>>, default| {
         setting.map_or(Duration::from_secs(default), |it| it.0)
     };
@@ -91,11 +91,20 @@ fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
             settings.keep_done.unwrap_or(Retention::DEFAULT_TASKS),
             seconds(settings.remember_ids, 3600),
         ),
-        // An attempt may need a connection. A task that would wait for one is better left for another daemon to claim.
-        slots: settings.slots.map_or(connections.min(2048), |slots| slots.get().into()),
+        slots: slots(settings.slots.map(|slots| slots.get().into())),
         memory_budget: settings.memory_budget.map_or_else(default_memory_budget, |budget| Ok(budget.0.0))? as usize,
         allow_eviction: settings.allow_eviction.unwrap_or(false),
     })
+}
+
+/// An attempt may need a connection. With no more slots than connections, executors share those as they share slots, and
+/// a task that would have to wait for one is left for another daemon to claim.
+fn slots(asked: Option<usize>) -> usize {
+    let most = descriptors::for_guests();
+    if asked.is_some_and(|asked| asked > most) {
+        tracing::warn!("--slots is lowered to {most}, which is half of the limit on open files: raise that limit");
+    }
+    asked.unwrap_or(2048).min(most)
 }
 
 fn default_memory_budget() -> anyhow::Result<u64> {

@@ -96,7 +96,7 @@ pub struct DaemonSettings {
     /// What to log, such as debug or info,guest=warn [default: info]
     #[arg(long, env = "ONDUE_LOG_LEVEL", value_name = "FILTER")]
     pub log_level: Option<String>,
-    /// The most attempts at once; one executor takes at most half [default: 2048, or half the limit on open files]
+    /// The most attempts at once; one executor takes at most half [default: 2048]
     #[arg(long, env = "ONDUE_SLOTS", value_name = "N")]
     pub slots: Option<NonZero<u16>>,
     /// The most memory for all guests [default: half of the machine's or cgroup's]

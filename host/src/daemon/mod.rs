@@ -192,9 +192,7 @@ impl Daemon {
             return Some("loading plugins".into());
         } else if let Some(executor) = plugins.never_served.first() {
             // Only since the start, or one bad new file would take every running daemon out of service at once.
-            return Some(format!(
-                "the plugin {executor} does not load, and there is no last good version: see the log"
-            ));
+            return Some(format!("the plugin {executor} does not load, and no earlier version serves: see the log"));
         }
         let is_stalled = |served: &&Served| served.worker.get().is_some_and(|worker| worker.stalled_for() > STALL);
         let stalled = self.queues.iter().find(is_stalled)?;

@@ -8,7 +8,7 @@ use redis::{AsyncConnectionConfig, ConnectionAddr, IntoConnectionInfo, RedisErro
 
 use super::Options;
 use super::endpoint::{Endpoint, Node, bad_url};
-use super::sentinel::Sentinels;
+use super::sentinel::{Risk, Sentinels};
 use crate::task::Invalid;
 
 /// A handful of a Cluster's nodes is enough to find the rest again.
@@ -47,11 +47,12 @@ impl Address {
     pub async fn connect(
         &self,
         slot: u16,
+        risk: Risk,
         config: &AsyncConnectionConfig,
         blame: impl Fn(&Endpoint),
     ) -> RedisResult<(MultiplexedConnection, Endpoint)> {
         let (server, connection) = match &self.sentinels {
-            Some(sentinels) => (self.named.at(&sentinels.find_primary().await?), None),
+            Some(sentinels) => (self.named.at(&sentinels.find_primary(risk).await?), None),
             None => self.ask_nodes(slot, config).await.map_err(|(node, error)| {
                 blame(&node);
                 error

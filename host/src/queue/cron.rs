@@ -145,6 +145,8 @@ struct Plan<'a> {
     firing: Firing,
     /// What each occurrence becomes. A cron that is only set back has none.
     task: Option<NewTask>,
+    /// Whether one that has run runs again when the clock repeats itself.
+    repeats: bool,
     /// One for each occurrence.
     headers: Vec<Vec<u8>>,
 }
@@ -165,14 +167,20 @@ impl DueCron {
         let most = ((BATCH_BYTES / param_bytes).min(BATCH_TASKS) / sharers).max(1);
         let firing = timetable.due(cron.missed, self.next_ms().unwrap_or(now_ms), now_ms, uptimes, most);
         let headers = firing.times.iter().map(|_| record::header(&task, Key::next(), param_bytes, None)).collect();
-        Ok(Plan { read: self, firing, task: Some(task), headers })
+        Ok(Plan { read: self, firing, task: Some(task), repeats: timetable.runs_through_repeats(now_ms), headers })
     }
 
     /// One that cannot be read keeps its time. It is still written, or it would be the first of every batch.
     fn plan_rewinding(&self, set_ms: u64, from_ms: u64) -> Plan<'_> {
         let timetable = read_definition(&self.name(), &self.definition).and_then(|cron| cron.timetable());
         let next_ms = timetable.map_or(self.next_ms(), |timetable| timetable.rewound(self.next_ms(), set_ms, from_ms));
-        Plan { read: self, firing: Firing { next_ms, ..Firing::default() }, task: None, headers: Vec::new() }
+        Plan {
+            read: self,
+            firing: Firing { next_ms, ..Firing::default() },
+            task: None,
+            repeats: false,
+            headers: Vec::new(),
+        }
     }
 }
 
@@ -237,7 +245,7 @@ impl Queue {
             call = call.with_receipt();
         }
         let mut crons = Vec::new();
-        for Plan { read, firing, task, headers } in plans {
+        for Plan { read, firing, task, repeats, headers } in plans {
             let name = read.name();
             let occurrence = |(at, header): (&u64, _)| {
                 let instant = zoned(*at, &jiff::tz::TimeZone::UTC).timestamp();
@@ -251,6 +259,7 @@ impl Queue {
                 "time": call.bytes(read.time.as_bytes()),
                 "occurrences": occurrences,
                 "skipped": firing.skipped,
+                "repeats": repeats,
             });
             if let Some(NewTask { executor, param, .. }) = task {
                 call.executor(executor);

@@ -8,10 +8,10 @@ use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, RedisResult};
 
 use super::address::Address;
-use super::durability::Confirmations;
+use super::durability::{CONFIRM_WITHIN, Confirmations, Durability};
 use super::endpoint::{Endpoint, with_timeout};
 use super::error::{Error, Result, is_outage, needs_new_connection};
-use super::sentinel::is_replacement;
+use super::sentinel::{Risk, is_replacement};
 use crate::task::Key;
 
 /// The pause between tries doubles from the first to the longest, which bounds how late a server's return is noticed.
@@ -22,6 +22,7 @@ pub(super) struct Link {
     pub address: Address,
     slot: u16,
     timeout: Duration,
+    risk: Risk,
     open: Mutex<Option<Open>>,
     /// Held while connecting, so that callers share one new connection.
     connecting: tokio::sync::Mutex<()>,
@@ -49,6 +50,7 @@ impl Link {
             address,
             slot,
             timeout,
+            risk: Risk::AfterAWhile,
             open: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
             down: AtomicBool::default(),
@@ -57,12 +59,13 @@ impl Link {
     }
 
     pub fn another(&self) -> Self {
-        self.for_slot(self.slot)
+        Self { risk: self.risk, ..self.for_slot(self.slot) }
     }
 
-    /// Another link, whose replies may take this much longer.
-    pub fn allowing(&self, longer: Duration) -> Self {
-        Self { timeout: self.timeout + longer, ..self.another() }
+    /// Another link, for calls that wait until their change is confirmed.
+    pub fn for_confirming(&self, durability: Durability) -> Self {
+        let risk = if durability == Durability::Replica { Risk::None } else { Risk::AfterAWhile };
+        Self { timeout: self.timeout + CONFIRM_WITHIN, risk, ..self.another() }
     }
 
     pub fn for_slot(&self, slot: u16) -> Self {
@@ -79,10 +82,9 @@ impl Link {
 
     /// Tries once, unless Sentinel is in the middle of a failover.
     pub async fn open(&self) -> Result<()> {
-        let began = Instant::now();
         loop {
             match self.connect().await {
-                Err(error) if is_replacement(&error) && began.elapsed() < self.timeout => {
+                Err(error) if is_replacement(&error) => {
                     tokio::time::sleep(FIRST_PAUSE).await;
                 }
                 opened => return opened.map(drop).map_err(|error| Error::from_redis(&error, self.server())),
@@ -106,7 +108,7 @@ impl Link {
             }
             let failures_before = self.failures.load(Ordering::Relaxed);
             let blame = |server: &Endpoint| *self.server.lock().unwrap() = server.to_string();
-            let (connection, server) = self.address.connect(self.slot, &self.config(), blame).await?;
+            let (connection, server) = self.address.connect(self.slot, self.risk, &self.config(), blame).await?;
             let open = Open { connection, server, confirmations: Arc::default(), id: Key::random(), failures_before };
             *self.open.lock().unwrap() = Some(open.clone());
             Ok(open)
@@ -161,7 +163,7 @@ impl Link {
     /// Gives the connection up if Sentinel has replaced its server, or is about to.
     pub async fn vouch_for(&self, open: &Open) -> RedisResult<()> {
         let Some(sentinels) = &self.address.sentinels else { return Ok(()) };
-        sentinels.vouch_for(&open.server).await.inspect_err(|error| self.note(open, error))
+        sentinels.vouch_for(&open.server, self.risk).await.inspect_err(|error| self.note(open, error))
     }
 
     fn note(&self, failed: &Open, error: &redis::RedisError) {

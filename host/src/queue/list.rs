@@ -162,7 +162,7 @@ impl Queue {
         let after = cursor.after.clone().or(start.map(|score| (score, ByteBuf::new())));
         let after = after.as_ref();
         let page = async |index, reverse| {
-            let pages = self.pages(&[PageRequest { index, after, most: BATCH_TASKS }], reverse, None).await;
+            let pages = self.pages(&[PageRequest { index, after, most: BATCH_TASKS }], reverse, &[]).await;
             pages.map(|mut pages| pages.remove(0).entries)
         };
         let mut entries = match cursor.index {

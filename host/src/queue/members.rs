@@ -1,5 +1,4 @@
-//! Members that are still in the producers' set: finding and changing one by its `taskId`, and sampling them for
-//! mistakes. The set has no index by id, so this searches it.
+//! Members that are still in the producers' set: changing one by its `taskId`, and sampling them for mistakes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,8 +11,6 @@ use crate::task::member::{Member, Oddity};
 use crate::task::time::{MILLIS_FROM, epoch_to_ms};
 use crate::task::{Key, State, Task, When};
 
-/// Looking at a member costs Redis about a microsecond.
-const MEMBERS_IN_A_STEP: usize = 2048;
 /// From each end of the set. The members that are due last are usually those that producers wrote last.
 const MEMBERS_SAMPLED: usize = 500;
 
@@ -54,24 +51,6 @@ pub(super) fn incoming_task((score, bytes): &Entry) -> Task {
 }
 
 impl Queue {
-    /// The incoming tasks with this id, soonest first.
-    pub(super) async fn find_members(&self, id: &str) -> Result<Vec<Task>> {
-        // A member may spell an id's other characters as escapes, but encoders leave letters and digits as they are.
-        let plain_part = id.split(|c: char| !c.is_ascii_alphanumeric()).max_by_key(|part| part.len());
-        let (mut found, mut after) = (Vec::new(), None);
-        while !id.is_empty() {
-            let request = PageRequest { index: None, after: after.as_ref(), most: MEMBERS_IN_A_STEP };
-            let mut page = self.pages(&[request], false, plain_part).await?.remove(0);
-            found.extend(page.entries.iter().map(incoming_task).filter(|task| task.id == id));
-            if page.has_ended {
-                break;
-            }
-            after = page.entries.pop();
-        }
-        found.sort_by_key(|task| task.due_ms);
-        Ok(found)
-    }
-
     /// Changes every member with this id, since any that stayed would become the task. Returns the due time of the
     /// first, or `None` if there was none.
     pub(super) async fn change_members(&self, id: &str, change: MemberChange) -> Result<Option<u64>> {
@@ -103,7 +82,7 @@ impl Queue {
         let mut sample = BTreeSet::new();
         for from_the_end in [false, true] {
             let request = PageRequest { index: None, after: None, most: MEMBERS_SAMPLED };
-            let page = self.pages(&[request], from_the_end, None).await?.remove(0);
+            let page = self.pages(&[request], from_the_end, &[]).await?.remove(0);
             sample.extend(page.entries.into_iter().map(|(_, bytes)| bytes.into_vec()));
         }
         let (sampled, mut counts) = (sample.len(), BTreeMap::<Oddity, usize>::new());

@@ -29,6 +29,7 @@ mod reasons;
 mod record;
 pub mod rehearsal;
 mod script;
+mod search;
 mod sentinel;
 pub mod server;
 pub mod settle;
@@ -131,6 +132,7 @@ pub struct Queue {
     receipt_slot: Key,
     observer: Option<Arc<events::Observer>>,
     single_adds: Arc<add::SingleAdds>,
+    searches: Arc<search::Searches>,
     waiters: Arc<waiters::Waiters>,
 }
 
@@ -163,13 +165,14 @@ impl Queue {
             name: name.into(),
             keys: Arc::new(keys),
             durable_link: (options.durability != Durability::Primary)
-                .then(|| link.allowing(durability::CONFIRM_WITHIN).into()),
+                .then(|| link.for_confirming(options.durability).into()),
             link: Arc::new(link),
             options: Arc::new(options),
             patience: Some(PATIENCE),
             receipt_slot: Key::random(),
             observer: None,
             single_adds: Arc::default(),
+            searches: Arc::default(),
             waiters: Arc::default(),
         };
         queue.check_durability().await?;
@@ -194,6 +197,7 @@ impl Queue {
             patience,
             receipt_slot: Key::random(),
             single_adds: Arc::default(),
+            searches: Arc::default(),
             waiters: Arc::default(),
             ..self.clone()
         }

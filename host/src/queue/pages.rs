@@ -33,8 +33,8 @@ pub(super) struct Entries {
 struct Request<'a> {
     reverse: bool,
     pages: Vec<serde_json::Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    containing: Option<&'a str>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    containing: &'a [String],
 }
 
 /// Pairs up a reply of `WITHSCORES`.
@@ -47,12 +47,12 @@ pub(super) fn scored(items: Vec<ByteBuf>) -> impl Iterator<Item = Entry> {
 }
 
 impl Queue {
-    /// With `containing`, a page has only the members with that text, and then the last one that was looked at.
+    /// With texts in `containing`, a page has only the members with one of those, and the last one that was looked at.
     pub(super) async fn pages(
         &self,
         pages: &[PageRequest<'_>],
         reverse: bool,
-        containing: Option<&str>,
+        containing: &[String],
     ) -> Result<Vec<Entries>> {
         let mut call = script!(Read, "page");
         let pages = pages.iter().map(|&PageRequest { index, after, most }| {
@@ -154,7 +154,7 @@ impl Merge {
             most: *next_page,
         });
         let (requests, reverse) = (requests.collect::<Vec<_>>(), self.reverse);
-        let pages = queue.pages(&requests, reverse, None).await?;
+        let pages = queue.pages(&requests, reverse, &[]).await?;
         for (source, Entries { entries, has_ended }) in sources.into_iter().zip(pages) {
             if !has_ended {
                 let after = entries.last().map(|entry| Position { entry: entry.clone(), reverse });

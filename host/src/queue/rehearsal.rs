@@ -11,13 +11,13 @@ use crate::task::Key;
 
 /// `KEY` stands for the scratch key, and `QUEUE` for the producers' set. Once the scratch key is a string, most of these
 /// get as far as a WRONGTYPE, which shows that they are allowed.
-const COMMANDS: &str = "SET KEY 1, GET KEY, MGET KEY, EXISTS QUEUE, TYPE KEY, PEXPIRE KEY 60000, TIME, INFO server, \
+const COMMANDS: &str = "SET KEY 1, GET KEY, MGET KEY, EXISTS KEY, TYPE KEY, PEXPIRE KEY 60000, TIME, INFO server, \
     SCRIPT LOAD return, EVALSHA 0000000000000000000000000000000000000000 1 KEY, \
     HSET KEY 0 0, HSETNX KEY 0 0, HGET KEY 0, HMGET KEY 0, HGETALL KEY, HKEYS KEY, HVALS KEY, HEXISTS KEY 0, \
     HINCRBY KEY 0 0, HDEL KEY 0, \
     SADD KEY 0, SISMEMBER KEY 0, SMEMBERS KEY, SPOP KEY, SREM KEY 0, \
     ZADD KEY 0 0, ZCARD KEY, ZCOUNT KEY 0 0, ZSCORE KEY 0, ZMSCORE KEY 0, ZRANK KEY 0, ZRANGE KEY 0 0, ZREVRANGE KEY 0 0, \
-    ZRANGEBYSCORE KEY 0 0, ZRANGEBYLEX KEY - +, ZREM KEY 0, ZREMRANGEBYRANK KEY 0 0, ZREMRANGEBYSCORE KEY 0 0, \
+    ZRANGEBYSCORE KEY 0 0, ZRANGEBYLEX KEY - +, ZREM QUEUE KEY, ZREMRANGEBYRANK KEY 0 0, ZREMRANGEBYSCORE KEY 0 0, \
     XADD KEY * 0 0, XDEL KEY 0-1, CLIENT TRACKING OFF, DEL KEY";
 
 /// ondue works without these, if less well.
@@ -78,6 +78,7 @@ impl Queue {
                 break;
             }
         }
+        refusals.missing.dedup();
         Ok(refusals)
     }
 

@@ -24,9 +24,20 @@ const LINGER: Duration = Duration::from_millis(250);
 const LATE_AFTER: Duration = Duration::from_millis(250);
 const AFTER_FAILURE: Duration = Duration::from_millis(250);
 
-const REPLACING: &str = "Sentinel is replacing the primary";
+/// A promotion takes a second or two. One that takes this long is stuck, and Sentinel gives it up only after its
+/// `failover-timeout`, which is three minutes by default.
+const STUCK_AFTER: Duration = Duration::from_secs(4);
 
-/// Whether the error is only that a failover is under way, which takes a second or two.
+const REPLACING: &str = "Sentinel is replacing the primary, and tries until its failover-timeout";
+
+/// Whether to go on with a primary whose replacement is stuck. If that completes after all, what was written is lost.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Risk {
+    None,
+    AfterAWhile,
+}
+
+/// Whether the error is only that a failover is under way.
 pub(super) fn is_replacement(error: &RedisError) -> bool {
     error.to_string().contains(REPLACING)
 }
@@ -38,6 +49,8 @@ pub(super) struct Sentinels {
     /// Those in the URL, and the others that they know: only the one that leads a failover sees it coming.
     peers: watch::Sender<BTreeMap<Node, Peer>>,
     last_needed: Mutex<Instant>,
+    /// When the present failover was first seen, and last.
+    replacing: Mutex<Option<(Instant, Instant)>>,
 }
 
 struct Peer {
@@ -84,13 +97,14 @@ impl Sentinels {
             timeout,
             peers: watch::Sender::new(peers.collect()),
             last_needed: Instant::now().into(),
+            replacing: Mutex::default(),
         })
     }
 
     /// The primary. It is an error if no Sentinel answers, or if they are replacing it.
-    pub async fn find_primary(self: &Arc<Self>) -> RedisResult<Node> {
+    pub async fn find_primary(self: &Arc<Self>, risk: Risk) -> RedisResult<Node> {
         loop {
-            if let Some(primary) = self.primary().await {
+            if let Some(primary) = self.primary(risk).await {
                 return primary;
             }
             let failure = |peer: &Peer| if let Heard::Failed(error) = &peer.heard { Some(error.clone()) } else { None };
@@ -104,8 +118,8 @@ impl Sentinels {
     }
 
     /// Whether an answer that this server has just given will stand. Without any Sentinel, nothing can replace it.
-    pub async fn vouch_for(self: &Arc<Self>, server: &Endpoint) -> RedisResult<()> {
-        match self.primary().await.transpose()? {
+    pub async fn vouch_for(self: &Arc<Self>, server: &Endpoint, risk: Risk) -> RedisResult<()> {
+        match self.primary(risk).await.transpose()? {
             Some(primary) if server.node().as_ref() != Some(&primary) => {
                 Err(std::io::Error::other("Sentinel has made another server the primary").into())
             }
@@ -127,7 +141,7 @@ impl Sentinels {
     }
 
     /// `None` if no Sentinel has answered.
-    async fn primary(self: &Arc<Self>) -> Option<RedisResult<Node>> {
+    async fn primary(self: &Arc<Self>, risk: Risk) -> Option<RedisResult<Node>> {
         self.keep_asking();
         let (now, mut changes) = (Instant::now(), self.peers.subscribe());
         let all_heard = changes.wait_for(|peers| !peers.values().any(|peer| peer.is_awaited(now)));
@@ -142,7 +156,11 @@ impl Sentinels {
             _ => None,
         });
         let newest = opinions.max_by_key(|opinion| (opinion.epoch, opinion.is_replacing_it))?;
-        Some(match newest.is_replacing_it {
+        let mut replacing = self.replacing.lock().unwrap();
+        // After a gap, it may be another failover.
+        let began = replacing.filter(|(_, last)| now < *last + STUCK_AFTER).map_or(now, |(began, _)| began);
+        *replacing = newest.is_replacing_it.then_some((began, now));
+        Some(match newest.is_replacing_it && (risk == Risk::None || now < began + STUCK_AFTER) {
             true => Err(std::io::Error::other(REPLACING).into()),
             false => Ok(newest.primary.clone()),
         })

@@ -25,7 +25,7 @@ pub fn compile(path: &Path, sandbox: &Sandbox) -> anyhow::Result<Program> {
 }
 
 pub struct Components {
-    sandbox: Arc<Sandbox>,
+    pub sandbox: Arc<Sandbox>,
     /// Told when a compilation ends.
     hint: mpsc::SyncSender<()>,
     versions: HashMap<(PathBuf, Stamp), Arc<OnceLock<Compiled>>>,

@@ -1,5 +1,6 @@
 //! One executor's files: whether they have changed, and what should serve in view of them.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,6 +29,7 @@ pub struct Executor {
     pub entry: Entry,
     /// The last pair that loaded, in this run or an earlier one.
     last_good: Option<Pair>,
+    last_manifest: Option<Arc<Manifest>>,
     seen: Option<Files>,
     /// `None` once `seen` has loaded or failed.
     pub changed_at: Option<Instant>,
@@ -37,15 +39,16 @@ pub struct Executor {
 struct Files {
     manifest_stamp: Option<Stamp>,
     manifest: Result<Arc<Manifest>, String>,
-    /// There has been a manifest, and now there is none or an empty one.
-    lacks_manifest: bool,
+    /// The executor has had a manifest, here or on another daemon.
+    had_manifest: bool,
     component: PathBuf,
     component_stamp: Option<Stamp>,
-    secret_stamps: Vec<Option<Stamp>>,
+    /// Those of the last good manifest too, which may be the one that serves.
+    secret_stamps: BTreeMap<PathBuf, Option<Stamp>>,
 }
 
 impl Files {
-    fn look(dir: &Path, executor: &str, had_manifest: bool, before: Option<&Self>) -> Self {
+    fn look(dir: &Path, executor: &str, had_manifest: bool, last: Option<&Manifest>, before: Option<&Self>) -> Self {
         let path = dir.join(format!("{executor}.toml"));
         let manifest_stamp = Stamp::of(&path);
         let manifest = match before {
@@ -58,10 +61,11 @@ impl Files {
         };
         let known = manifest.clone().unwrap_or_default();
         let component = known.component_path(dir, executor);
+        let secrets = [&*known].into_iter().chain(last).flat_map(|manifest| manifest.secrets.values());
         let secret_stamps =
-            known.secrets.values().flat_map(|source| source.paths(dir)).map(|path| Stamp::of(&path)).collect();
+            secrets.flat_map(|source| source.paths(dir)).map(|path| (path.clone(), Stamp::of(&path))).collect();
         Self {
-            lacks_manifest: had_manifest && manifest.as_ref().is_ok_and(|manifest| manifest.text.is_empty()),
+            had_manifest,
             manifest_stamp,
             manifest,
             component_stamp: Stamp::of(&component),
@@ -70,9 +74,14 @@ impl Files {
         }
     }
 
+    fn lacks_manifest(&self) -> bool {
+        self.had_manifest && self.manifest.as_ref().is_ok_and(|manifest| manifest.text.is_empty())
+    }
+
     fn same_as(&self, other: &Self) -> bool {
-        let facts =
-            |files: &Self| (files.manifest_stamp, files.manifest.is_ok(), files.lacks_manifest, files.component_stamp);
+        let facts = |files: &Self| {
+            (files.manifest_stamp, files.manifest.is_ok(), files.lacks_manifest(), files.component_stamp)
+        };
         facts(self) == facts(other) && self.secret_stamps == other.secret_stamps
     }
 }
@@ -93,14 +102,22 @@ pub fn lacks_manifest(dir: &Path, executor: &str) -> String {
 
 impl Executor {
     pub fn new(name: Arc<str>, last_good: Option<Pair>) -> Self {
-        Self { name, entry: Entry::default(), last_good, seen: None, changed_at: None }
+        let last_manifest = last_good.as_ref().and_then(|pair| Manifest::parse(Path::new(""), &pair.manifest).ok());
+        Self {
+            name,
+            entry: Entry::default(),
+            last_manifest: last_manifest.map(Arc::new),
+            last_good,
+            seen: None,
+            changed_at: None,
+        }
     }
 
     /// Returns whether the files have changed.
     pub fn look(&mut self, dir: &Path, has_manifest_elsewhere: bool, must_settle: bool) -> bool {
         let had_manifest =
             has_manifest_elsewhere || self.last_good.as_ref().is_some_and(|pair| !pair.manifest.is_empty());
-        let files = Files::look(dir, &self.name, had_manifest, self.seen.as_ref());
+        let files = Files::look(dir, &self.name, had_manifest, self.last_manifest.as_deref(), self.seen.as_ref());
         let changed = self.seen.as_ref().is_none_or(|seen| !seen.same_as(&files));
         if changed {
             let now = Instant::now();
@@ -127,14 +144,21 @@ impl Executor {
                 self.serve(*plugin, pair, &sources.last_good);
                 return true;
             }
-            Verdict::Refuse(error) if self.entry.serving.is_some() => error,
+            Verdict::Refuse(error) if self.entry.serving.is_some() => {
+                self.read_secrets_again(sources);
+                error
+            }
             Verdict::Refuse(error) => {
                 let Some(restored) = self.restore(sources) else { return false };
                 self.entry.serving = restored.map(Arc::new);
                 error
             }
             Verdict::Unload(error) => {
-                self.entry.serving = None;
+                // It was taken away on purpose, so a later mistake in the files must not bring it back.
+                if self.entry.serving.take().is_some() {
+                    sources.last_good.forget(executor);
+                    self.last_good.iter_mut().for_each(|pair| pair.digest.clear());
+                }
                 error
             }
         };
@@ -157,7 +181,7 @@ impl Executor {
         }
         let manifest_path = dir.join(format!("{name}.toml")).display().to_string();
         let manifest = match check_name("executor", name).map_err(|error| error.0).and(files.manifest.clone()) {
-            Ok(_) if files.lacks_manifest => return Some(Verdict::Refuse(lacks_manifest(dir, name))),
+            Ok(_) if files.lacks_manifest() => return Some(Verdict::Refuse(lacks_manifest(dir, name))),
             Ok(manifest) => manifest,
             Err(error) => return Some(Verdict::Refuse(error)),
         };
@@ -165,11 +189,12 @@ impl Executor {
             let missing = format!("{manifest_path}: its component {} is missing", files.component.display());
             // A manifest that names a file that was never there is a broken manifest.
             let was_serving =
-                self.last_manifest().is_some_and(|last| last.component_path(dir, name) == files.component);
+                self.last_manifest.as_ref().is_some_and(|last| last.component_path(dir, name) == files.component);
             return Some(if was_serving { Verdict::Unload(missing) } else { Verdict::Refuse(missing) });
         };
         let plugin = compiled?.and_then(|program| {
-            Plugin::new(name, dir, &manifest, program).map_err(|error| format!("{manifest_path}: {error:#}"))
+            Plugin::checked(name, dir, &manifest, program, &components.sandbox)
+                .map_err(|error| format!("{manifest_path}: {error:#}"))
         });
         Some(plugin.map_or_else(Verdict::Refuse, |plugin| {
             let pair = Pair { manifest: manifest.text.clone(), digest: plugin.program.digest_hex() };
@@ -185,22 +210,33 @@ impl Executor {
         tracing::info!(executor, digest = &pair.digest[..12], "plugin loaded");
         plugin.doubts.iter().for_each(|doubt| tracing::warn!(executor, "{doubt}"));
         self.entry = Entry { serving: Some(plugin.into()), error: None, loads: self.entry.loads + 1, ..self.entry };
+        self.last_manifest = self.seen.as_ref().and_then(|files| files.manifest.clone().ok());
         (self.last_good, self.changed_at) = (Some(pair), None);
     }
 
-    fn last_manifest(&self) -> Option<Manifest> {
-        Manifest::parse(Path::new(""), &self.last_good.as_ref()?.manifest).ok()
+    /// A secret may be changed while the last good version serves. If it is now missing or bad, the old one stays.
+    fn read_secrets_again(&mut self, Sources { dir, components, .. }: &Sources) {
+        if let (Some(serving), Some(manifest)) = (&mut self.entry.serving, &self.last_manifest)
+            && !manifest.secrets.is_empty()
+            && let Ok(plugin) = Plugin::checked(&self.name, dir, manifest, serving.program.clone(), &components.sandbox)
+        {
+            *serving = plugin.into();
+        }
     }
 
     /// The last good pair from the daemon's disk, if it has one that still loads. `None` while that is compiling.
     fn restore(&self, Sources { dir, components, last_good }: &mut Sources) -> Option<Option<Plugin>> {
         let copy = || {
-            let path = last_good.component(self.last_good.as_ref()?)?;
-            Some((Stamp::of(&path)?, path, self.last_good.as_ref()?, self.last_manifest()?))
+            // A pair from before the executor had a manifest would be the defaults.
+            let had_manifest = self.seen.as_ref()?.had_manifest;
+            let pair = self.last_good.as_ref().filter(|pair| !(had_manifest && pair.manifest.is_empty()))?;
+            let path = last_good.component(pair)?;
+            Some((Stamp::of(&path)?, path, pair, self.last_manifest.as_ref()?))
         };
         let Some((stamp, path, pair, manifest)) = copy() else { return Some(None) };
         let plugin = components.get(&path, stamp)?.and_then(|program| match program.digest_hex() == pair.digest {
-            true => Plugin::new(&self.name, dir, &manifest, program).map_err(|error| format!("{error:#}")),
+            true => Plugin::checked(&self.name, dir, manifest, program, &components.sandbox)
+                .map_err(|error| format!("{error:#}")),
             false => Err(format!("{} is damaged", path.display())),
         });
         let executor = &*self.name;

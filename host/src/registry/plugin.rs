@@ -41,16 +41,31 @@ pub struct Retries {
 }
 
 impl Plugin {
-    pub(super) fn new(executor: &str, dir: &Path, manifest: &Manifest, program: Arc<Program>) -> anyhow::Result<Self> {
+    /// It is an error if the component could not work with this manifest and its secrets.
+    pub(super) fn checked(
+        executor: &str,
+        dir: &Path,
+        manifest: &Manifest,
+        program: Arc<Program>,
+        sandbox: &Sandbox,
+    ) -> anyhow::Result<Self> {
+        let plugin = Self::new(executor, dir, manifest, program)?;
+        // A component that other executors share lies in the directory without a manifest, and is no mistake.
+        if let Some(declared) = plugin.program.declared.as_ref().filter(|_| plugin.has_manifest) {
+            sandbox.check_values(&plugin.program, &plugin.policy, &plugin.executor)?;
+            declared.check_secret_names(&manifest.config, &plugin.secret_names)?;
+        }
+        Ok(plugin)
+    }
+
+    fn new(executor: &str, dir: &Path, manifest: &Manifest, program: Arc<Program>) -> anyhow::Result<Self> {
         let memory = manifest.memory.0;
         let needed = ByteSize(program.initial_memory as u64);
         ensure!(
             needed <= memory,
             "the component starts with {needed} of memory, over its limit of {memory}: raise `memory` in the manifest"
         );
-        if let Some(reads) = &program.reads {
-            reads.check(&manifest.config, manifest.secrets.keys())?;
-        }
+        program.declared.iter().try_for_each(|declared| declared.check_config_keys(&manifest.config))?;
         let config_text = |value: &toml::Value| match value {
             toml::Value::String(text) => text.clone(),
             toml::Value::Datetime(time) => time.to_string(),
@@ -100,10 +115,11 @@ impl Plugin {
         let manifest_path = dir.join(format!("{executor}.toml"));
         let manifest = if manifest_path.exists() { Manifest::read(&manifest_path)? } else { Manifest::default() };
         let program = components::compile(&manifest.component_path(dir, executor), sandbox)?;
-        Self::new(executor, dir, &manifest, program.into()).with_context(|| manifest_path.display().to_string())
+        Self::checked(executor, dir, &manifest, program.into(), sandbox)
+            .with_context(|| manifest_path.display().to_string())
     }
 
-    /// Checks all but the secrets, which only the daemon need have. Returns the component's digest.
+    /// Checks all that needs no secrets, which only the daemon need have. Returns the component's digest.
     pub fn check_files(manifest: &Path, component: &Path, sandbox: &Sandbox) -> anyhow::Result<String> {
         let mut manifest = if manifest.exists() { Manifest::read(manifest)? } else { Manifest::default() };
         manifest.secrets.clear();

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Plugins;
 use super::executor::{Executor, SETTLE, Sources};
+use crate::task::check_name;
 
 /// A file that is still being written is not worth compiling.
 const QUIET: Duration = Duration::from_millis(15);
@@ -46,7 +47,9 @@ impl Scanner {
         }
         let (mut changed, mut again) = (self.executors.len() > known, None::<Duration>);
         if !self.scanned_before {
-            (self.never_served, changed) = (present.clone(), true);
+            // A file whose name no task can have is at most a component that others share.
+            self.never_served = present.iter().filter(|name| check_name("executor", name).is_ok()).cloned().collect();
+            changed = true;
         }
         self.executors.retain(|name, executor| {
             let files_changed = executor.look(&self.sources.dir, with_manifests.contains(&**name), self.scanned_before);

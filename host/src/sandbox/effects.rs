@@ -24,6 +24,15 @@ pub trait StateReader: Send + Sync {
     fn read<'a>(&'a self, executor: &'a str, key: &'a str) -> StateRead<'a>;
 }
 
+/// For a run without Redis.
+pub struct NoState;
+
+impl StateReader for NoState {
+    fn read<'a>(&'a self, _: &'a str, _: &'a str) -> StateRead<'a> {
+        Box::pin(async { Ok(None) })
+    }
+}
+
 pub type StateRead<'a> = BoxFuture<'a, Result<Option<StateValue>, String>>;
 
 pub struct Ledger {

@@ -3,6 +3,7 @@
 pub mod budget;
 mod cache;
 mod connections;
+mod declared;
 pub mod descriptors;
 mod effects;
 mod engine;
@@ -12,7 +13,6 @@ mod limiter;
 pub mod origins;
 mod output;
 mod program;
-mod reads;
 mod run;
 pub mod secrets;
 pub mod stop;
@@ -26,7 +26,7 @@ use std::time::Duration;
 use wasmtime::component::Linker;
 
 pub use cache::private_dir;
-pub use effects::{StateRead, StateReader};
+pub use effects::{NoState, StateRead, StateReader};
 pub use program::{MAX_COMPONENT_BYTES, Program};
 pub use run::{Context, IdleInstances, REASON_BYTES, Report};
 

@@ -5,8 +5,8 @@ use sha2::{Digest, Sha256};
 
 use super::Sandbox;
 use super::bindings::ExecutorPre;
+use super::declared::Declared;
 use super::guest::Guest;
-use super::reads::Reads;
 
 pub const MAX_COMPONENT_BYTES: u64 = 128 << 20;
 
@@ -22,7 +22,7 @@ pub struct Program {
     pub initial_memory: usize,
     pub imports: Vec<String>,
     /// The config and secrets that it reads, if it says.
-    pub reads: Option<Reads>,
+    pub declared: Option<Declared>,
 }
 
 impl Program {
@@ -65,7 +65,7 @@ impl Sandbox {
         let pages = component.resources_required().and_then(|needs| needs.max_initial_memory_size).unwrap_or(0);
         Ok(Program {
             linked,
-            reads: Reads::of(bytes),
+            declared: Declared::by(bytes),
             digest: Sha256::digest(bytes).into(),
             initial_memory: pages.saturating_mul(PAGE_BYTES).try_into()?,
             imports: shape.imports(engine).map(|(name, _)| name.to_owned()).collect(),

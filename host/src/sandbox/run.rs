@@ -173,7 +173,8 @@ impl Sandbox {
         };
         let current = Current {
             http: http::Outbound {
-                may_send: self.sends_http,
+                // An empty id is a check of the manifest.
+                may_send: self.sends_http && !attempt.id.is_empty(),
                 policy: policy.clone(),
                 output: output.clone(),
                 stop: context.stop.clone(),

@@ -46,6 +46,8 @@ pub enum Oddity {
     Unread { spelling: String, resembles: Field },
     /// An id or a group such as `1001.0`.
     NotWhole(Field),
+    /// An id or a group of 0, which is what Go writes for a number that was not set.
+    Zero(Field),
 }
 
 impl fmt::Display for Oddity {
@@ -55,6 +57,11 @@ impl fmt::Display for Oddity {
                 let name = resembles.name();
                 write!(f, "the field `{spelling}`, which ondue does not read: if it is meant as `{name}`, spell it so")
             }
+            Self::Zero(field) => write!(
+                f,
+                "a `{}` of 0, which all members that have it share: leave the field out where it is not set",
+                field.name()
+            ),
             Self::NotWhole(field) => write!(
                 f,
                 "a `{}` that is a number with a point or an exponent, which is kept as written: 1001.0 is not 1001",
@@ -174,6 +181,8 @@ fn oddities(fields: &Fields) -> Vec<Oddity> {
     for field in [Field::TaskId, Field::Group] {
         if fields.get(field).is_some_and(has_point_or_exponent) {
             oddities.push(Oddity::NotWhole(field));
+        } else if fields.get(field).is_some_and(|value| value.get() == "0") {
+            oddities.push(Oddity::Zero(field));
         }
     }
     oddities

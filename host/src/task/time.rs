@@ -103,7 +103,9 @@ fn sum_with_fractions(text: &str) -> Result<Duration, &'static str> {
 /// The system's rules come first, since they are updated when a law changes. The copy in the binary has the old names
 /// too, such as `Asia/Calcutta`, which browsers still send and many systems leave out.
 pub fn parse_zone(name: &str) -> Result<TimeZone, Invalid> {
-    TimeZone::get(name.trim()).or_else(|_| TimeZoneDatabase::bundled().get(name.trim())).map_err(|_| {
+    let zone = TimeZone::get(name.trim()).or_else(|_| TimeZoneDatabase::bundled().get(name.trim()));
+    // `Etc/Unknown` is what a browser sends when it cannot tell. It would pass for UTC.
+    zone.ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
         Invalid(format!("{:?} is not a time zone: use an IANA name such as Asia/Shanghai", clip(name, 80)))
     })
 }

@@ -13,11 +13,13 @@ pub(super) const FORMS: &str =
 
 /// What is read besides ISO 8601, as the parts before and after the time of day. In none of these can a day be taken
 /// for a month.
-const DATES: [(&str, &str); 7] = [
+const DATES: [(&str, &str); 9] = [
     ("%a %d %b %Y", ""), // HTTP and mail
     ("%d %b %Y", ""),
     ("%a %b %d %Y", ""), // JavaScript
     ("%b %d %Y", ""),
+    ("%d %B %Y", ""),
+    ("%B %d %Y", ""),
     ("%a %b %d", " %Y"), // `date`, git and Java
     ("%Y-%m-%d", ""),
     ("%Y/%m/%d", ""),
@@ -102,6 +104,11 @@ struct Zone<'a> {
 }
 
 impl<'a> Zone<'a> {
+    fn name(&mut self, zone: TimeZone) -> Result<(), String> {
+        let first = self.named.get_or_insert(zone.clone());
+        if first.iana_name() == zone.iana_name() { Ok(()) } else { Err("it gives two different zones".into()) }
+    }
+
     fn read(&mut self, word: &'a str) -> Result<(), String> {
         let is_utc = |name: &str| NAMES_OF_UTC.iter().any(|utc| name.eq_ignore_ascii_case(utc));
         let offset = match word.find(['+', '-']).map(|sign| word.split_at(sign)) {
@@ -111,17 +118,14 @@ impl<'a> Zone<'a> {
                 zone.and_then(|zone| zone.to_fixed_offset()).map_err(|_| "write the offset like +08:00")?
             }
             _ if is_utc(word) => {
-                self.named = Some(TimeZone::UTC);
+                self.name(TimeZone::UTC)?;
                 // An offset may still follow, as in `UTC +08:00`.
                 if self.offset.is_none() {
                     return Ok(());
                 }
                 Offset::UTC
             }
-            _ if word.contains('/') => {
-                self.named = Some(parse_zone(word).map_err(|error| error.0)?);
-                return Ok(());
-            }
+            _ if word.contains('/') => return self.name(parse_zone(word).map_err(|error| error.0)?),
             _ if (3..=5).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_uppercase()) => {
                 self.unclear = Some(word);
                 return Ok(());

@@ -1,16 +1,8 @@
 //! The manifest's `[config]` and `[secrets]`.
 
-use std::fmt::Display;
-use std::time::Duration;
-
 use crate::http::Uri;
 use crate::http::header::HeaderValue;
-use crate::{Error, Refused, Result, Task, host};
-
-/// How long a task waits before it looks at a faulty manifest again. It waits for as long as it is overdue, within
-/// these bounds, so a quick mend is noticed soon and a backlog does not keep the daemon busy.
-const SHORTEST_WAIT: Duration = Duration::from_secs(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+use crate::{Error, Refused, Result, host};
 
 /// A value that is not a string in the manifest comes as JSON.
 pub fn get(name: &str) -> Option<String> {
@@ -32,13 +24,13 @@ pub fn has_secret(name: &str) -> bool {
     host::config::has_secret(name)
 }
 
-/// Reads a list, table, number or boolean. One that is not a `T` is a [`mistake`]: "config `name` must be `expected`".
+/// Reads a list, table, number or boolean. One that is not a `T` is an error: "config `name` must be `expected`".
 pub fn parse<T: serde::de::DeserializeOwned>(name: &str, expected: &str) -> Result<Option<T>> {
     let read = |json: String| serde_json::from_str(&json).map_err(|_| must_be(name, expected));
     get(name).map(read).transpose()
 }
 
-/// Reads a URL. One that no request could be sent to is a [`mistake`].
+/// Reads a URL. One that no request could be sent to is an error.
 pub fn url(name: &str) -> Result<Option<Uri>> {
     let Some(text) = get(name) else { return Ok(None) };
     let is_http = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https"));
@@ -50,16 +42,16 @@ pub fn url(name: &str) -> Result<Option<Uri>> {
 }
 
 /// A secret as a header's value, after a prefix such as `"Bearer "`. The value is marked as sensitive. A secret that
-/// a header cannot hold is a [`mistake`].
+/// a header cannot hold is an error.
 pub fn secret_header(name: &str, prefix: &str) -> Result<Option<HeaderValue>> {
     let Some(secret) = secret(name) else {
         if has_secret(name) {
-            return Err(mistake(format!("the secret {name} is a directory, and a header needs one value")));
+            return Err(Error::retry(format!("the secret {name} is a directory, and a header needs one value")));
         }
         return Ok(None);
     };
-    let mut value = HeaderValue::from_bytes(format!("{prefix}{secret}").as_bytes()).map_err(|_| {
-        mistake(format!(
+    let mut value = HeaderValue::from_bytes(format!("{prefix}{}", secret.trim()).as_bytes()).map_err(|_| {
+        Error::retry(format!(
             "the secret {name} or its prefix has a line break or another character that a header cannot hold"
         ))
     })?;
@@ -67,20 +59,7 @@ pub fn secret_header(name: &str, prefix: &str) -> Result<Option<HeaderValue>> {
     Ok(Some(value))
 }
 
-/// The outcome for a fault in the manifest: the task waits until that is mended, and never dies of it.
-///
-/// A snooze stores no reason. So a first attempt that is not also the last ends as a retry, which puts the reason
-/// where `ondue show` and the dashboard find it. Any other attempt logs the reason as an error and snoozes.
-pub fn mistake(reason: impl Display) -> Error {
-    let (task, reason) = (Task { param: () }, format!("waiting for the manifest to be mended: {reason}"));
-    if task.attempt() == 1 && task.max_attempts() > 1 {
-        return Error::retry(reason);
-    }
-    log::error!("{reason}");
-    Error::snooze(task.first_due().elapsed().unwrap_or_default().clamp(SHORTEST_WAIT, LONGEST_WAIT))
-}
-
 /// The message leaves out the value, which may be a credential that was put in the wrong place.
 fn must_be(name: &str, expected: &str) -> Error {
-    mistake(format!("config {name} must be {expected}"))
+    Error::retry(format!("config {name} must be {expected}"))
 }

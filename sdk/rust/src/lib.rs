@@ -43,7 +43,7 @@ use testing::host;
 
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::run::run;
+    pub use crate::run::{check, run};
     pub use bindings::export;
     pub use bindings::exports::ondue::executor::handler::{Guest, Outcome};
 

@@ -16,6 +16,11 @@ pub fn run<P: DeserializeOwned, R: Serialize>(executor: impl FnOnce(Task<P>) -> 
     }
 }
 
+/// The daemon asks for the check of a manifest with a task whose id is empty. `None` for a real task.
+pub fn check<T>(check: impl FnOnce() -> Result<T>) -> Option<Outcome> {
+    host::task::id().is_empty().then(|| run(|_: Task<()>| check().map(drop), "null"))
+}
+
 pub fn call<P: DeserializeOwned, R>(executor: impl FnOnce(Task<P>) -> Result<R>, param: &str) -> Result<R> {
     if log::set_logger(&Logger).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);

@@ -322,3 +322,18 @@ fn a_time_that_the_clock_passes_twice_gets_a_task_each_time_even_if_no_daemon_sa
     let instant = jiff::Timestamp::from_millisecond(last as i64).unwrap();
     assert_eq!(world.show(&format!("cron:tick:{instant}:2")).due_ms, last);
 }
+
+#[test]
+fn a_nightly_cron_that_ran_while_the_clock_was_an_hour_ahead_does_not_run_again() {
+    let world = world_with_a_movable_clock();
+    let _daemon = world.daemon(&[]);
+    let at = now_ms() / 1000 + 1800;
+    add(&world, "nightly", &format!("{} {} {} * * *", at % 60, at / 60 % 60, at / 3600 % 24), Missed::Latest);
+    world.write("offset", "+1h");
+    wait_past(&world, "nightly", at * 1000);
+    world.write("offset", "+0");
+    until("the cron to go back", || stored(&world, "nightly").next_ms == Some(at * 1000));
+    world.write("offset", "+1801");
+    wait_past(&world, "nightly", at * 1000);
+    assert_eq!(occurrences(&world, "nightly"), [at * 1000]);
+}

@@ -97,8 +97,9 @@ fn each_permission_that_is_taken_from_the_documented_acl_is_named() {
 }
 
 #[test]
-fn a_members_field_that_is_not_read_is_named() {
+fn a_members_field_that_may_not_be_as_meant_is_named() {
     let world = World::default();
     world.zadd(now_ms() + 3_600_000, r#"{"triggerExecutor": "e", "task_id": "a"}"#);
-    assert_has!(world.ondue(&["doctor"]).exits(0).stdout, "`task_id`", "`taskId`");
+    world.zadd(now_ms() + 3_600_000, r#"{"triggerExecutor": "e", "taskId": 0}"#);
+    assert_has!(world.ondue(&["doctor"]).exits(0).stdout, "`task_id`", "a `taskId` of 0");
 }

@@ -16,11 +16,6 @@ fn durably(world: &World, line: &str) -> Output {
     world.ondue(&line.split(' ').chain(["--durability", "replica"]).collect::<Vec<_>>())
 }
 
-fn calls(redis: &Redis, command: &str) -> u64 {
-    let line = redis.info::<String>(&format!("cmdstat_{command}")).unwrap_or("calls=0".into());
-    line.split([',', '=']).nth(1).unwrap().parse().unwrap()
-}
-
 #[test]
 fn an_add_can_wait_for_a_replica() {
     let world = World::standalone(&[]);
@@ -107,28 +102,42 @@ fn a_member_is_cancelled_before_a_missing_confirmation_is_reported() {
     assert_eq!(world.stats().counts.incoming, 0);
 }
 
-#[test]
-fn concurrent_changes_share_confirmations_and_hold_up_no_read() {
-    let world = World::standalone(&["--appendonly", "yes", "--appendfsync", "everysec"]);
-    let replica = replica_of(&world);
-    // Before 7.2 there is no WAITAOF, and a replica that is frozen for a while stands in for the slow disk.
-    let has_waitaof = world.redis().try_call::<redis::Value>(("WAITAOF", 0, 0, 1)).is_ok();
-    let (durability, command) = if has_waitaof { ("aof", "waitaof") } else { ("replica", "wait") };
-    let api = Api::start(&world, &mut world.command(&["run", "--durability", durability, "--lease", "2s"]));
+/// Cancels 32 tasks at once through a daemon with a short lease, and returns how many waits that took.
+fn cancel_together(world: &World, durability: &str, wait_command: &str, meanwhile: impl FnOnce(&Api)) -> u64 {
+    let api = Api::start(world, &mut world.command(&["run", "--durability", durability, "--lease", "2s"]));
     let ids = world.add_all((0..32).map(|n| task("e", json!(n)).due(HOUR)));
-    let before = calls(world.redis(), command);
-
-    replica.process.signal(Signal::STOP);
+    let before = world.redis().calls(wait_command);
     std::thread::scope(|scope| {
         let cancel = |id| api.client.delete(api.url(&format!("/v1/tasks/{id}"))).bearer_auth(TOKEN);
         let requests = ids.iter().map(|added| cancel(&added.id));
         let cancels: Vec<_> = requests.map(|request| scope.spawn(|| request.send().unwrap().status())).collect();
-        until("a wait", || world.redis().info("blocked_clients") == Some(1));
-        api.get("/v1/stats");
-        let_pass(&world, 700);
-        replica.process.signal(Signal::CONT);
+        meanwhile(&api);
         cancels.into_iter().for_each(|cancel| assert_eq!(cancel.join().unwrap(), 200));
     });
     assert_eq!(world.stats().counts.cancelled, 32);
-    assert!(calls(world.redis(), command) - before < 16);
+    world.redis().calls(wait_command) - before
+}
+
+#[test]
+fn concurrent_changes_share_a_slow_replicas_confirmations_and_hold_up_no_read() {
+    let world = World::standalone(&[]);
+    let replica = replica_of(&world);
+    replica.process.signal(Signal::STOP);
+    let waits = cancel_together(&world, "replica", "wait", |api| {
+        until("a change", || world.stats().counts.cancelled > 0);
+        api.get("/v1/stats");
+        let_pass(&world, 700);
+        replica.process.signal(Signal::CONT);
+    });
+    assert!(waits < 16, "{waits}");
+}
+
+#[test]
+fn concurrent_changes_share_each_seconds_sync_where_redis_is_able() {
+    let world = World::standalone(&["--appendonly", "yes", "--appendfsync", "everysec"]);
+    if world.redis().try_call::<redis::Value>(("WAITAOF", 0, 0, 1)).is_ok() {
+        assert!(cancel_together(&world, "aof", "waitaof", |_| ()) < 16);
+    } else {
+        assert_has!(world.ondue(&["run", "--durability", "aof"]).exits(1).stderr, "Redis 7.2");
+    }
 }

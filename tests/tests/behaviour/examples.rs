@@ -130,7 +130,7 @@ fn a_token_is_sent_and_stays_out_of_logs_and_errors_even_if_the_reply_quotes_it(
 }
 
 #[test]
-fn a_task_outlasts_a_mistake_in_the_config_and_runs_once_it_is_mended() {
+fn a_value_that_the_plugin_cannot_use_is_refused_at_load_and_costs_no_attempt() {
     let mock = Mock::default();
     let url = format!("url = \"{}\"", mock.url("/"));
     let cases = [
@@ -142,25 +142,30 @@ fn a_task_outlasts_a_mistake_in_the_config_and_runs_once_it_is_mended() {
     ];
     for (component, wrong, right, reason) in cases {
         let world = World::default();
-        let manifest = |attempts: u32, config: &str| {
-            let limits = format!("attempts = {attempts}\nbackoff = \"1ms\"\nallow_publish = [\"s\"]");
-            format!("{}{limits}\n[config]\n{config}", mock.grant())
-        };
-        let sent = mock.requests().len();
-        let (daemon, ids) = one_task_each(&world, component, [manifest(1, &wrong), manifest(2, &wrong)]);
-        for id in &ids {
-            let is_its_error = |line: &str| line.contains("ERROR") && line.contains(id) && line.contains(reason);
-            until("the last attempt to log the mistake", || daemon.log().lines().any(is_its_error));
-        }
-        assert_has!(error(&world.show(&ids[1])), reason);
-        assert_eq!(mock.requests().len(), sent);
+        let manifest =
+            |config: &str| format!("{}attempts = 1\nallow_publish = [\"s\"]\n[config]\n{config}", mock.grant());
+        world.plugin("plugin", component, &manifest(&wrong));
+        assert_has!(world.ondue(&["check", "plugin"]).exits(1).stderr, "plugin.toml", reason);
+        assert_has!(world.ondue(&["doctor"]).exits(1).stdout, reason);
+        let (daemon, order) = (world.daemon(&[]), || task("plugin", json!({ "order": 123 })));
+        let id = world.add(order());
+        assert_eq!(world.show(&id).waiting, Some(Waiting::NoPlugin));
+        world.write("plugins/plugin.toml", manifest(right));
+        world.wait_for(&id, State::Done);
 
-        for (index, (id, attempts)) in ids.iter().zip([1, 2]).enumerate() {
-            let mended = format!("component = \"{component}.wasm\"\n{}", manifest(attempts, right));
-            world.write(&format!("plugins/case{index}.toml"), mended);
-            assert_eq!(world.wait_for(id, State::Done).attempts, attempts);
-        }
+        // The last good manifest goes on serving.
+        world.write("plugins/plugin.toml", manifest(&wrong));
+        assert_has!(world.wait_for_plugin(&daemon, "plugin", |plugin| plugin.error.is_some()).error.unwrap(), reason);
+        world.run(order(), State::Done);
     }
+}
+
+#[test]
+fn the_ready_made_plugins_load_without_manifests_as_they_are_shipped() {
+    let world = World::default();
+    ["webhook", "order-cancel", "forward", "promotion"].into_iter().for_each(|name| world.plugin(name, name, ""));
+    let _ready = ondue_tests::api::Api::start(&world, &mut world.command(&["run"]));
+    world.ondue(&["doctor"]).exits(0);
 }
 
 #[test]

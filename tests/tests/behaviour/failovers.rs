@@ -98,3 +98,17 @@ fn a_daemons_queues_share_one_connection_to_each_sentinel() {
     assert_logs!(daemon, "q29");
     assert!(clients() < before + 5);
 }
+
+#[test]
+fn a_failover_that_is_stuck_holds_up_only_the_changes_that_must_not_be_lost() {
+    let (sentinels, servers) = Sentinels::start(2, &[]);
+    servers.iter().for_each(|server| server.run(("ACL", "SETUSER", "default", "-slaveof", "-replicaof")));
+    sentinels.0.iter().for_each(|sentinel| sentinel.run(("SENTINEL", "SET", "main", "failover-timeout", 600_000)));
+    let world = World::on(servers, sentinels.url(), "ondue");
+    world.plugin("probe", "probe", "");
+    let _daemon = world.daemon(&[]);
+    until("the failover to begin", || sentinels.0[0].try_call::<()>(("SENTINEL", "FAILOVER", "main")).is_ok());
+    world.run(probe(json!([])), State::Done);
+    assert_has!(world.ondue(&["add", "other", "--durability", "replica"]).exits(1).stderr, "failover-timeout");
+    assert_eq!(world.stats().counts.scheduled, 0);
+}

@@ -75,19 +75,33 @@ fn a_thousand_waiting_tasks_overlap_without_a_thread_each() {
     assert_eq!((world.drain().done, mock.requests().len()), (1000, 2000));
 }
 
+/// Each takes 600 ms, and must arrive once and whole.
+fn send_many(world: &World, mock: &Mock, tasks: usize) {
+    world.add_all((0..tasks).map(|n| probe(json!([["http", "POST", mock.url("/slow/600"), format!("body {n}")]]))));
+    let done = world.drain().done as usize;
+    let bodies = std::collections::BTreeSet::from_iter(mock.bodies());
+    assert_eq!([done, mock.requests().len(), bodies.len()], [tasks; 3]);
+}
+
 #[test]
-fn a_shortage_of_file_descriptors_costs_no_attempt() {
-    // With more slots than descriptors, guests wait for a connection, for longer than their timeout.
-    for slots in [&[][..], &["--slots", "2048"]] {
-        let (world, mock) = (World::default(), Mock::default());
-        world.plugin("probe", "probe", &format!("{}attempts = 1\ntimeout = \"4s\"", mock.grant()));
-        let _daemon = world.daemon_from(world.run_under_ulimit("-n 256").args(slots));
-        let (tasks, url) = (if slots.is_empty() { 400 } else { 1500 }, mock.url("/slow/600"));
-        world.add_all((0..tasks).map(|n| probe(json!([["http", "POST", url, format!("body {n}")]]))));
-        let counts = world.drain();
-        let bodies = std::collections::BTreeSet::from_iter(mock.bodies());
-        assert_eq!((counts.done, mock.requests().len(), bodies.len()), (tasks as u64, tasks, tasks));
-    }
+fn under_a_low_limit_on_open_files_an_executor_takes_only_its_share() {
+    let (world, mock) = (World::default(), Mock::default());
+    world.plugin("probe", "probe", &format!("{}attempts = 1", mock.grant()));
+    let daemon = world.daemon_from(world.run_under_ulimit("-n 256").args(["--slots", "2048"]));
+    assert_logs!(daemon, "--slots is lowered to 128");
+    send_many(&world, &mock, 400);
+    assert!(mock.seen().most_open <= 64);
+}
+
+#[test]
+fn a_wait_for_a_file_descriptor_costs_no_attempt_even_if_it_outlasts_the_timeout() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+    let mock = Mock::default();
+    let (world, daemon) = World::with_probe(&format!("{}attempts = 1\ntimeout = \"4s\"", mock.grant()));
+    let left = Some(daemon.process.count("fd") as u64 + 50);
+    prlimit(Some(Pid::from_child(&daemon.process.0)), Resource::Nofile, Rlimit { current: left, maximum: left })
+        .unwrap();
+    send_many(&world, &mock, 600);
 }
 
 #[test]

@@ -254,7 +254,7 @@ fn going_back_to_java_pauses_the_intake_and_exports_what_remains() {
 }
 
 #[test]
-fn a_task_that_took_its_marker_outlasts_a_mistake_in_the_manifest() {
+fn a_task_with_a_marker_and_one_attempt_outlasts_a_mistake_in_the_manifest() {
     let (world, mock) = (shop(), Mock::default());
     let manifest = |body: &str| {
         let limits = "delivery = \"at-most-once\"\nattempts = 1";
@@ -263,7 +263,7 @@ fn a_task_that_took_its_marker_outlasts_a_mistake_in_the_manifest() {
     world.plugin("hook", "webhook", &manifest("mesage"));
     produce(&world, now_ms() / 1000, &message("hook", "key", 1, json!(1)));
     let daemon = world.daemon(&[]);
-    daemon.wait_for_log("waiting for the manifest to be mended");
+    daemon.wait_for_log("config body is");
     world.write("plugins/hook.toml", manifest("message"));
     assert_eq!((world.drain().done, mock.requests().len()), (1, 1));
 }

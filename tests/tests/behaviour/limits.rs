@@ -8,11 +8,6 @@ fn starts_ms(world: &World) -> Vec<u64> {
     starts
 }
 
-fn script_calls(world: &World) -> u64 {
-    let line: String = world.redis().info("cmdstat_evalsha").unwrap();
-    line["calls=".len()..line.find(',').unwrap()].parse().unwrap()
-}
-
 #[test]
 fn pause_holds_an_executor_on_every_daemon_and_across_restarts() {
     let world = World::default();
@@ -41,9 +36,9 @@ fn concurrency_holds_across_daemons_also_when_one_is_killed_holding_slots() {
     assert_eq!(world.show(&added[3].id).waiting, Some(Waiting::Concurrency));
     assert_eq!(world.stats().executors["probe"].waiting, Some(Waiting::Concurrency));
 
-    let (calls, began) = (script_calls(&world), now_ms());
+    let (calls, began) = (world.redis().calls("evalsha"), now_ms());
     let_pass(&world, 1000);
-    assert!(script_calls(&world) - calls < (now_ms() - began) / 5, "the daemons ask in a busy loop");
+    assert!(world.redis().calls("evalsha") - calls < (now_ms() - began) / 5, "the daemons ask in a busy loop");
 
     first.process.kill();
     mock.wait_for_open(0);

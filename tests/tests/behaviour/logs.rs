@@ -78,3 +78,13 @@ fn at_the_debug_level_nothing_is_summarized() {
     daemon.stop();
     assert_eq!(daemon.log().matches("task dead: no").count(), 300);
 }
+
+#[test]
+fn errors_that_differ_in_a_name_are_summarized_too() {
+    let (world, mut daemon) = World::with_probe("");
+    let name = |n: u32| n.to_string().bytes().map(|digit| char::from(digit - b'0' + b'a')).collect::<String>();
+    world.add_all((0..5000).map(|n| probe(json!([["fail", format!("no account for {}@example.com", name(n))]]))));
+    world.drain();
+    daemon.stop();
+    assert!((100..1000).contains(&daemon.log().matches("no account for").count()));
+}

@@ -134,3 +134,52 @@ fn a_daemon_that_never_had_a_plugin_leaves_its_record_alone() {
     world.run(task("echo", json!(1)), State::Done);
     assert!(is_recorded(&world));
 }
+
+#[test]
+fn a_copy_from_before_the_executor_had_a_manifest_is_not_served() {
+    let world = World::default();
+    world.plugin("probe", "probe", "");
+    start(&world, "old-disk").daemon.stop();
+    world.write("plugins/probe.toml", MANIFEST);
+    let _other = start(&world, "disk");
+    until("the record", || is_recorded(&world));
+    world.write("plugins/probe.toml", "");
+    let api = start(&world, "old-disk");
+    assert_eq!(world.wait_for_plugin(&api.daemon, "probe", |plugin| plugin.error.is_some()).digest, None);
+    assert!(!api.is_ready());
+}
+
+#[test]
+fn a_component_that_was_taken_away_does_not_come_back() {
+    let world = after_a_good_run();
+    let running = start(&world, "disk");
+    remove(&world, "plugins/probe.wasm");
+    world.wait_for_plugin(&running.daemon, "probe", |plugin| plugin.digest.is_none());
+    world.write("plugins/probe.toml", "concurency = 1");
+    for api in [running, start(&world, "disk")] {
+        let is_typo = |error: &String| error.contains("unknown field");
+        let report = world.wait_for_plugin(&api.daemon, "probe", |plugin| plugin.error.as_ref().is_some_and(is_typo));
+        assert_eq!(report.digest, None);
+    }
+}
+
+#[test]
+fn a_changed_secret_reaches_the_last_good_version() {
+    let world = World::default();
+    world.write("token", "old");
+    world.plugin("probe", "probe", "[secrets]\ntoken = { file = \"../token\" }");
+    let daemon = world.daemon(&["--scan-interval", "50ms"]);
+    world.write("plugins/probe.toml", "[broken");
+    error_of(&world, &daemon);
+    world.write("token", "rotated");
+    until("the new secret", || world.ask(json!([["secret_length", "token"]])) == json!([7]));
+}
+
+#[test]
+fn a_shared_component_whose_name_is_no_executors_leaves_the_daemon_ready() {
+    let world = World::default();
+    world.plugin("lib+1", "probe", "");
+    world.aliases("e", 1, "lib+1", "");
+    let api = start(&world, "disk");
+    until("readiness", || api.is_ready());
+}

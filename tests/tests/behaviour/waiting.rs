@@ -64,6 +64,7 @@ fn past_their_share_of_the_connections_waiters_are_turned_away() {
     wait_until_awaited(&world, 48);
     let refused: Vec<_> = (0..100).map(|_| hold(&api, &ids[0].id)).collect();
     refused.into_iter().for_each(|socket| assert_has!(answer(socket), "429", "retry-after: 1"));
+    api.get(&format!("/v1/tasks/{}?wait=0s", ids[0].id));
     others_are_served(&api);
 }
 
@@ -111,4 +112,20 @@ fn a_waiter_finds_out_what_no_event_tells() {
     [&removed, &unheard].into_iter().for_each(|socket| socket.set_nonblocking(false).unwrap());
     assert_has!(answer(removed), "404");
     assert_has!(answer(unheard), r#""state":"cancelled""#);
+}
+
+#[test]
+fn waiters_for_members_share_their_searches_of_the_set() {
+    let world = World::default();
+    let api = Api::start(&world, &mut world.command(&["run"]));
+    let member = |n: usize| (now_ms() + 3_600_000, format!(r#"{{"triggerExecutor": "e", "taskId": "m{n}"}}"#));
+    world.redis().run(("ZADD", "ondue", (0..20_000).map(member).collect::<Vec<_>>()));
+    let ranges = || world.redis().calls("zrange");
+    api.get("/v1/tasks/m0");
+    let one_search = ranges();
+    let held: Vec<_> = (0..500).map(|n| hold(&api, &format!("m{n}"))).collect();
+    wait_until_awaited(&world, 500);
+    assert!(ranges() < 50 * one_search, "{} {one_search}", ranges());
+    world.ondue(&["cancel", "m7"]).exits(0);
+    assert_has!(answer(held.into_iter().nth(7).unwrap()), r#""id":"m7""#, r#""state":"cancelled""#);
 }

@@ -167,6 +167,9 @@ fn a_value_that_is_not_understood_is_named_and_nothing_is_sent() {
         (with_url("headers.X-Key = \"hunter2\\r\\nX-Other: b\""), "X-Key has a line break"),
         (with_url("headers.X-Key = { secret = \"hunter2\" }"), "not under [secrets]"),
         (with_url("headers = { X-Key = \"a\", x-key = \"b\" }"), "twice"),
+        (with_url("[config.headers]\nmethod = \"PUT\""), "move it above"),
+        (with_url(&token("env = \"TZ\"").replace("\"token\"", "\"tokn\"")), "X-Key names a secret that is not under"),
+        (with_url("headers.X-Key = \"token\"\n[secrets]\ntoken = { env = \"TZ\" }"), "does not read \"token\""),
         (with_url("headers.Host = \"shop\""), "Host is set by ondue"),
         (with_url("headers.Idempotency-Key = \"same\""), "Idempotency-Key is set by ondue"),
         (with_url(&format!("headers.X-Key = \"{}\"", "v".repeat(40_000))), "40005 bytes"),
@@ -184,8 +187,9 @@ fn a_value_that_is_not_understood_is_named_and_nothing_is_sent() {
     ];
     let (daemon, ids) = one_task_each(&world, "webhook", cases.iter().map(|(manifest, _)| manifest.clone()));
     for (id, (_, reason)) in ids.iter().zip(&cases) {
-        let task = world.wait_until(id, |task| task.error.is_some());
-        assert_has!(error(&task), "waiting for the manifest to be mended", *reason);
+        let task = world.show(id);
+        assert_has!(world.wait_for_plugin(&daemon, &task.executor, |_| true).error.expect(reason), *reason);
+        assert_eq!((task.attempts, task.waiting), (0, Some(Waiting::NoPlugin)));
     }
     assert_eq!((world.stats().counts.dead, mock.requests().len()), (0, 0));
     assert!(!daemon.log().contains("hunter"), "{}", daemon.log());

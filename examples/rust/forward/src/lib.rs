@@ -2,20 +2,26 @@
 //!
 //! Config: `stream`; `body = "message"` adds the producer's whole message as the field `message`.
 
-use ondue_sdk::{Result, Task, config, streams};
+use ondue_sdk::{Error, Result, Task, config, streams};
 use serde_json::value::RawValue;
 
-#[ondue_sdk::executor(config = ["stream", "body"])]
+#[ondue_sdk::executor(config = ["stream", "body"], check = settings)]
 fn forward(task: Task<Box<RawValue>>) -> Result<()> {
-    let (id, executor) = (task.id(), task.executor());
-    let message = match config::get("body").as_deref() {
-        None | Some("param") => None,
-        Some("message") => task.message(),
-        Some(other) => return Err(config::mistake(format!("config body is {other:?}, not \"param\" or \"message\""))),
-    };
+    let (stream, with_message) = settings()?;
+    let (id, executor, message) = (task.id(), task.executor(), with_message.then(|| task.message()).flatten());
     let mut fields = vec![("id", id.as_str()), ("executor", executor.as_str()), ("param", task.param.get())];
     fields.extend(message.as_deref().map(|message| ("message", message)));
-    Ok(streams::publish(&config::require("stream").map_err(config::mistake)?, &fields)?)
+    Ok(streams::publish(&stream, &fields)?)
+}
+
+/// The stream, and whether the message goes along.
+fn settings() -> Result<(String, bool)> {
+    let with_message = match config::get("body").as_deref() {
+        None | Some("param") => false,
+        Some("message") => true,
+        Some(other) => return Err(Error::retry(format!("config body is {other:?}, not \"param\" or \"message\""))),
+    };
+    Ok((config::require("stream")?, with_message))
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@
 //! Config: `url`, and optionally `final_statuses`. Secret, if the service wants one: `token`.
 //! Param: `{"order": 123}` or `{"order": "A-123"}`.
 
+use ondue_sdk::http::header::HeaderValue;
 use ondue_sdk::http::{self, FinalStatuses, Request, StatusCode};
 use ondue_sdk::{Error, Result, Task, config};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -32,7 +33,7 @@ struct Answer {
     cancelled: bool,
 }
 
-#[ondue_sdk::executor(config = ["url", "final_statuses"], secrets = ["token"])]
+#[ondue_sdk::executor(config = ["url", "final_statuses"], secrets = ["token"], check = Service::from_config)]
 fn cancel_order(task: Task<Param>) -> Result<Answer> {
     let order = match &task.param.order {
         OrderId::Number(number) => number.to_string(),
@@ -42,15 +43,12 @@ fn cancel_order(task: Task<Param>) -> Result<Answer> {
         }
         OrderId::Text(text) => utf8_percent_encode(text, ESCAPED).to_string(),
     };
-    let final_statuses = FinalStatuses::from_config()?;
-    if final_statuses.contains(PAID) {
-        return Err(config::mistake("config final_statuses has 412, which means that the order was paid"));
-    }
-    let mut request = Request::post(format!("{}/orders/{order}/cancel", service_url()?))
+    let Service { url, authorization, final_statuses } = Service::from_config()?;
+    let mut request = Request::post(format!("{url}/orders/{order}/cancel"))
         .header("content-type", "application/json")
         .header("idempotency-key", task.idempotency_key());
-    if let Some(token) = config::secret_header("token", "Bearer ")? {
-        request = request.header("authorization", token);
+    if let Some(authorization) = authorization {
+        request = request.header("authorization", authorization);
     }
     let response = http::send_for_status(request.body(r#"{"if_status":"unpaid"}"#)?)?;
     log::info!("order {order}: HTTP {}", response.status());
@@ -61,14 +59,25 @@ fn cancel_order(task: Task<Param>) -> Result<Answer> {
     }
 }
 
-/// Without a slash at its end.
-fn service_url() -> Result<String> {
-    match config::url("url")? {
-        None => Err(config::mistake("url is not set: add it under [config]")),
-        Some(url) if url.query().is_some() => {
-            Err(config::mistake("config url must have no query, because the order's path is added to its end"))
+struct Service {
+    /// Without a slash at its end.
+    url: String,
+    authorization: Option<HeaderValue>,
+    final_statuses: FinalStatuses,
+}
+
+impl Service {
+    fn from_config() -> Result<Self> {
+        let url = config::url("url")?.ok_or("url is not set: add it under [config]")?;
+        if url.query().is_some() {
+            return Err(Error::retry("config url must have no query, because the order's path is added to its end"));
         }
-        Some(url) => Ok(url.to_string().trim_end_matches('/').to_owned()),
+        let final_statuses = FinalStatuses::from_config()?;
+        if final_statuses.contains(PAID) {
+            return Err(Error::retry("config final_statuses has 412, which means that the order was paid"));
+        }
+        let url = url.to_string().trim_end_matches('/').to_owned();
+        Ok(Self { url, authorization: config::secret_header("token", "Bearer ")?, final_statuses })
     }
 }
 

@@ -30,11 +30,19 @@ struct Addressed {
     body: Box<RawValue>,
 }
 
-#[ondue_sdk::executor(config = ["url", "method", "headers", "body", "final_statuses"], secrets = ["signing_key"])]
+fn check() -> Result<()> {
+    Keys::check(Settings::from_config()?.url.is_some())
+}
+
+#[ondue_sdk::executor(
+    config = ["url", "method", "headers", "body", "final_statuses"],
+    secrets = ["signing_key"],
+    check = check
+)]
 fn webhook(task: Task<Box<RawValue>>) -> Result<()> {
     let Settings { url, method, headers, body, final_statuses } = Settings::from_config()?;
     let Delivery { url, keys, body } = match url {
-        Some(url) => Delivery { url, keys: Keys::for_configured_url()?, body: text_of(body, &task) },
+        Some(url) => Delivery { url, keys: Keys::shared()?, body: text_of(body, &task) },
         None => addressed(&task.param)?,
     };
     let id = task.idempotency_key();

@@ -2,8 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use hmac::{Hmac, KeyInit, Mac};
-use ondue_sdk::config::{self, mistake};
-use ondue_sdk::{Error, Result};
+use ondue_sdk::{Error, Result, config};
 
 const SECRET: &str = "signing_key";
 const IS_A_DIRECTORY: &str =
@@ -13,25 +12,25 @@ const IS_A_DIRECTORY: &str =
 pub struct Keys(Vec<Hmac<sha2::Sha256>>);
 
 impl Keys {
-    pub fn for_configured_url() -> Result<Option<Self>> {
-        Self::from_one_value(|| mistake(IS_A_DIRECTORY))
+    /// The secret as one value. If it is a directory, that is an error, so that nothing goes out unsigned.
+    pub fn shared() -> Result<Option<Self>> {
+        match config::secret(SECRET) {
+            Some(text) => Self::parse(SECRET, &text).map(Some),
+            None if config::has_secret(SECRET) => Err(Error::retry(IS_A_DIRECTORY)),
+            None => Ok(None),
+        }
     }
 
-    /// A missing file or a missing `key` may be the task's own fault, so these use up its attempts.
     pub fn for_tenant(file: Option<&str>) -> Result<Option<Self>> {
-        let Some(file) = file else { return Self::from_one_value(|| Error::retry(IS_A_DIRECTORY)) };
+        let Some(file) = file else { return Self::shared() };
         let name = format!("{SECRET}/{file}");
         let text = config::secret(&name).ok_or_else(|| format!("the directory {SECRET} has no file {file:?}"))?;
         Self::parse(&name, &text).map(Some)
     }
 
-    /// The secret as one value. If it is a directory, that is an error, so that nothing goes out unsigned.
-    fn from_one_value(is_a_directory: impl FnOnce() -> Error) -> Result<Option<Self>> {
-        match config::secret(SECRET) {
-            Some(text) => Self::parse(SECRET, &text).map(Some),
-            None if config::has_secret(SECRET) => Err(is_a_directory()),
-            None => Ok(None),
-        }
+    /// A tenant's bad key must not keep the manifest from loading, so a directory's files are checked only when used.
+    pub fn check(has_url: bool) -> Result<()> {
+        if has_url || config::secret(SECRET).is_some() { Self::shared().map(drop) } else { Ok(()) }
     }
 
     /// Each key is base64, with or without the prefix `whsec_`, as the specification's libraries read it.
@@ -46,7 +45,7 @@ impl Keys {
         let are_told_apart = words.len() == 1 || words.iter().all(|word| word.starts_with("whsec_"));
         match words.into_iter().map(read).collect::<Option<Vec<_>>>() {
             Some(keys) if are_told_apart && !keys.is_empty() => Ok(Self(keys)),
-            _ => Err(mistake(format!(
+            _ => Err(Error::retry(format!(
                 "the secret {name} must hold keys that are each whsec_ followed by base64, \
                  with spaces or line breaks only between keys"
             ))),

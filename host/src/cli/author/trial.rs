@@ -11,7 +11,7 @@ use crate::cli::print::{self, Format};
 use crate::cli::settings::{Directories, File, Target};
 use crate::cli::{Exit, Outcome};
 use crate::sandbox::budget::Budget;
-use crate::sandbox::{self, Report, StateReader};
+use crate::sandbox::{self, NoState, Report, StateReader};
 use crate::task::attempt::{self, Attempt, End};
 use crate::task::effects::{Effects, FollowUp, Write};
 use crate::task::{Key, NewTask};
@@ -49,14 +49,6 @@ struct Trial {
     memory_bytes: usize,
     logs: Vec<String>,
     effects: Vec<String>,
-}
-
-struct NoState;
-
-impl StateReader for NoState {
-    fn read<'a>(&'a self, _: &'a str, _: &'a str) -> sandbox::StateRead<'a> {
-        Box::pin(async { Ok(None) })
-    }
 }
 
 impl Try {

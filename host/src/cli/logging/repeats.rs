@@ -13,17 +13,19 @@ use tracing_subscriber::layer::Context;
 const PERIOD: Duration = Duration::from_secs(10);
 /// More lines of a kind than this in one period are a flood. It lasts until a period has no more than this.
 const FLOOD: u64 = 100;
-/// Bounds the memory. A line of any further kind is logged.
-const MOST_KINDS: usize = 2000;
+/// Past this many kinds of line from one source in a period, the rest count as one more kind. Messages may differ in a
+/// name or an address.
+const MOST_KINDS: usize = 100;
 
-/// What lines that count as repeats have in common.
 #[derive(PartialEq, Eq, Hash)]
-struct Kind {
+struct Source {
     level: Level,
     queue: String,
     executor: String,
-    pattern: String,
 }
+
+/// By the pattern of their message.
+type Kinds = HashMap<String, Tally>;
 
 #[derive(Default)]
 struct Tally {
@@ -34,7 +36,7 @@ struct Tally {
     last: (String, String),
 }
 
-static TALLIES: LazyLock<Mutex<HashMap<Kind, Tally>>> = LazyLock::new(Mutex::default);
+static TALLIES: LazyLock<Mutex<HashMap<Source, Kinds>>> = LazyLock::new(Mutex::default);
 
 pub struct Repeats;
 
@@ -57,12 +59,10 @@ impl<S: Subscriber> Layer<S> for Repeats {
         let mut fields = Fields::default();
         event.record(&mut fields);
         let Fields { queue, executor, task, message } = fields;
-        let kind = Kind { level, queue, executor, pattern: pattern(&message) };
         let mut tallies = TALLIES.lock().unwrap();
-        if tallies.len() >= MOST_KINDS && !tallies.contains_key(&kind) {
-            return true;
-        }
-        let tally = tallies.entry(kind).or_default();
+        let kinds = tallies.entry(Source { level, queue, executor }).or_default();
+        let kind = Some(pattern(&message)).filter(|pattern| kinds.len() < MOST_KINDS || kinds.contains_key(pattern));
+        let tally = kinds.entry(kind.unwrap_or_default()).or_default();
         tally.lines += 1;
         tally.is_flooding |= tally.lines > FLOOD;
         if tally.is_flooding {
@@ -74,18 +74,26 @@ impl<S: Subscriber> Layer<S> for Repeats {
 
 /// Ends a period, with one line for each kind that had lines left out.
 pub fn summarize() {
-    TALLIES.lock().unwrap().retain(|Kind { level, queue, executor, .. }, tally| {
-        let next = Tally { is_flooding: tally.lines > FLOOD, ..Tally::default() };
-        let Tally { left_out: repeats, last: (task, message), .. } = std::mem::replace(tally, next);
-        let [queue, executor, task] =
-            [queue, executor, &task].map(|name| Some(name.as_str()).filter(|it| !it.is_empty()));
-        match *level {
-            _ if repeats == 0 => {}
-            Level::ERROR => tracing::error!(queue, executor, task, repeats, "{repeats} more like this: {message}"),
-            _ => tracing::warn!(queue, executor, task, repeats, "{repeats} more like this: {message}"),
-        }
-        tally.is_flooding
+    TALLIES.lock().unwrap().retain(|source, kinds| {
+        kinds.retain(|_, tally| {
+            let next = Tally { is_flooding: tally.lines > FLOOD, ..Tally::default() };
+            log_summary(source, std::mem::replace(tally, next));
+            tally.is_flooding
+        });
+        !kinds.is_empty()
     });
+}
+
+fn log_summary(
+    Source { level, queue, executor }: &Source,
+    Tally { left_out: repeats, last: (task, message), .. }: Tally,
+) {
+    let [queue, executor, task] = [queue, executor, &task].map(|name| Some(name.as_str()).filter(|it| !it.is_empty()));
+    match *level {
+        _ if repeats == 0 => {}
+        Level::ERROR => tracing::error!(queue, executor, task, repeats, "{repeats} more like this: {message}"),
+        _ => tracing::warn!(queue, executor, task, repeats, "{repeats} more like this: {message}"),
+    }
 }
 
 /// The message without its ids and times: the words that have a digit and are longer than an HTTP status.

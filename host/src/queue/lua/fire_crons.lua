@@ -3,6 +3,7 @@
 -- request: read_ms, when they were read; crons, each:
 --            name, definition and time, as they were read, and payload: all as indexes in ARGV
 --            occurrences, each {id, header, at}, and their executor
+--            repeats, whether one that has run runs again when the clock passes its time again
 --            skipped, how many occurrences the policy left out; next, left out if it never recurs
 -- answer:  for each cron 'fired', 'changed', or 'blocked' if its executor's due set is not a sorted set
 
@@ -54,9 +55,9 @@ local function schedule(occurrences, repeats_until)
   local dropped = finished_ids.find(ids)
   for i, spec in ipairs(store.values(record.specs, ids)) do
     local occurrence, is_taken = occurrences[i], spec or dropped[ids[i]]
-    -- Unless the clock has gone back, a task with this id is this very occurrence: the cron was given a new definition
-    -- just as the old one fired.
-    if not is_taken or occurrence.at <= repeats_until then
+    -- A task with this id is this very occurrence. Either the clock has gone back, or the cron was given a new
+    -- definition just as the old one fired.
+    if not is_taken or (occurrence.repeats and occurrence.at <= repeats_until) then
       local id = is_taken and numbered(ids[i]) or ids[i]
       tasks.schedule(id, ARGV[occurrence.header], occurrence.payload, occurrence.at)
     end
@@ -80,7 +81,8 @@ return call.run(function(request)
     else
       outcomes[i] = 'fired'
       for _, occurrence in ipairs(cron.occurrences) do
-        occurrence.payload, occurrences[#occurrences + 1] = ARGV[cron.payload], occurrence
+        occurrence.payload, occurrence.repeats = ARGV[cron.payload], cron.repeats
+        occurrences[#occurrences + 1] = occurrence
       end
       if cron.next then
         store.write('ZADD', TIMES, store.decimal(cron.next), names[i])

@@ -1,7 +1,7 @@
 -- Reads on in sorted sets from where their last pages ended, whether or not those members are still there.
 -- request: reverse; pages, each {most}, with `index` (the key's name) unless it is of the producers' set, and with the
---          `score` and `member` at which the last page ended; containing, to give only the members that have this text
---          and the last one read
+--          `score` and `member` at which the last page ended; containing, to give only the members that have one of
+--          these texts, and the last one read
 -- answer:  for each page {{member, score, member, score, ...}, whether the set has ended}
 
 local call = require('call')
@@ -42,6 +42,14 @@ local function locate(key, score, member)
   return low, false
 end
 
+local function has_any(member, texts)
+  for i = 1, #texts do
+    if string.find(member, texts[i], 1, true) then
+      return true
+    end
+  end
+end
+
 local function read(page, reverse, containing)
   local key, from = page.index and keys.named(page.index) or keys.incoming, 0
   if page.score then
@@ -60,7 +68,7 @@ local function read(page, reverse, containing)
     local has_ended = #items / 2 < step
     local is_last_step = has_ended or count >= page.most or bytes >= envelope.batch_bytes
     for i = 1, #items, 2 do
-      if not containing or string.find(items[i], containing, 1, true) or (is_last_step and i == #items - 1) then
+      if not containing or has_any(items[i], containing) or (is_last_step and i == #items - 1) then
         found[#found + 1], found[#found + 2] = items[i], items[i + 1]
       end
     end

@@ -24,7 +24,7 @@ pub enum Missed {
     /// The latest one runs.
     #[default]
     Latest,
-    /// None runs that is over a minute late.
+    /// The latest one runs only if the downtime ended at most a minute after it.
     Skip,
     /// Each one runs.
     All,
@@ -98,11 +98,17 @@ impl Timetable {
 
     /// The next time of a cron that was given `next_ms` at `set_ms`, when the clock has since gone back to `now_ms`.
     ///
-    /// It goes on from the new time. But a small step must not run a nightly cron twice, so after one of those it keeps
-    /// its place, unless it would then be silent for several occurrences.
+    /// It goes on from the new time. But after a small step it keeps its place, unless it would then be silent for
+    /// several occurrences.
     pub fn rewound(&self, next_ms: Option<u64>, set_ms: u64, now_ms: u64) -> Option<u64> {
         let is_small = set_ms.saturating_sub(now_ms) <= SMALL_STEP_MS && self.count(now_ms, set_ms) <= 1;
         if is_small { next_ms } else { next_ms.into_iter().chain(self.after(now_ms)).min() }
+    }
+
+    /// Whether an occurrence runs again when the clock passes it a second time. A cron that runs more often than hourly
+    /// is a heartbeat, which must not fall silent. A nightly report must not run twice.
+    pub fn runs_through_repeats(&self, at_ms: u64) -> bool {
+        self.count(at_ms, at_ms + 24 * 3_600_000) > 24
     }
 }
 

@@ -74,9 +74,9 @@ impl Cron {
         }
     }
 
-    /// Whether the daemons of stored format 1 can read its expression.
+    /// Whether the daemons of stored format 1 can read it. They have only the system's zones, so this machine's stand in.
     pub(crate) fn fits_format_1(&self) -> bool {
-        expression::parse_as_format_1(&self.expression).is_some()
+        expression::parse_as_format_1(&self.expression).is_some() && jiff::tz::TimeZone::get(self.zone.trim()).is_ok()
     }
 
     pub(crate) fn task(&self) -> NewTask {

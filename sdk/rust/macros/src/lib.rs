@@ -9,10 +9,18 @@ use syn::punctuated::Punctuated;
 ///
 /// `#[executor(config = ["url"], secrets = ["token"])]` declares all that the plugin reads from its manifest, and the
 /// daemon then refuses a manifest that has anything else. If only one of the two lists is given, the other is empty.
+/// With `check = function` beside them, it also refuses a manifest for which that `fn() -> Result<T>` returns an error.
 #[proc_macro_attribute]
 pub fn executor(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    let mut declared = None::<String>;
-    let parser = syn::meta::parser(|list| declare(&list, declared.get_or_insert_default()));
+    let (mut declared, mut check) = (None::<String>, None::<syn::Path>);
+    let parser = syn::meta::parser(|argument| {
+        let lines = declared.get_or_insert_default();
+        if argument.path.is_ident("check") {
+            lines.push_str("check\n");
+            return argument.value()?.parse().map(|path| check = Some(path));
+        }
+        declare(&argument, lines)
+    });
     syn::parse_macro_input!(arguments with parser);
     let function = syn::parse_macro_input!(item as syn::ItemFn);
     if let Some(asyncness) = function.sig.asyncness {
@@ -29,6 +37,7 @@ pub fn executor(arguments: TokenStream, item: TokenStream) -> TokenStream {
             static __READS: [u8; #length] = *#bytes;
         }
     });
+    let check = check.map(|check| quote! { if let Some(outcome) = __sdk::check(#check) { return outcome; } });
     quote! {
         #function
 
@@ -41,6 +50,7 @@ pub fn executor(arguments: TokenStream, item: TokenStream) -> TokenStream {
 
             impl __sdk::Guest for __Executor {
                 fn run(param: ::std::string::String) -> __sdk::Outcome {
+                    #check
                     __sdk::run(self::#name, &param)
                 }
             }
@@ -59,7 +69,7 @@ fn declare(list: &ParseNestedMeta<'_>, lines: &mut String) -> syn::Result<()> {
     let kind = match list.path.get_ident() {
         Some(name) if name == "config" => "config",
         Some(name) if name == "secrets" => "secret",
-        _ => return Err(list.error("expected `config = [...]` or `secrets = [...]`")),
+        _ => return Err(list.error("expected `config = [...]`, `secrets = [...]` or `check = function`")),
     };
     let value = list.value()?;
     let names;

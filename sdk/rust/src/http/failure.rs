@@ -19,14 +19,14 @@ const QUOTED_BYTES: usize = 300;
 pub struct FinalStatuses(Vec<u16>);
 
 impl FinalStatuses {
-    /// Those in config `final_statuses`, or else 400, 410, 413 and 422. Call it before the request is sent, so that a
-    /// [`config::mistake`] repeats no request.
+    /// Those in config `final_statuses`, or else 400, 410, 413 and 422. Call it before the request is sent, so that an
+    /// error here repeats no request.
     pub fn from_config() -> Result<Self> {
         let statuses: Vec<u16> = config::parse("final_statuses", "a list of numbers, such as [400, 410]")?
             .unwrap_or_else(|| FINAL_BY_DEFAULT.into());
         match statuses.iter().find(|status| !(300..600).contains(*status)) {
             Some(status) => {
-                Err(config::mistake(format!("config final_statuses has {status}, which is not from 300 to 599")))
+                Err(Error::retry(format!("config final_statuses has {status}, which is not from 300 to 599")))
             }
             None => Ok(Self(statuses)),
         }
