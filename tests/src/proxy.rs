@@ -131,7 +131,8 @@ pub fn delaying(port: u16, delay: Duration) -> u16 {
             held.iter().try_for_each(|(until, bytes)| {
                 std::thread::sleep(until.saturating_duration_since(std::time::Instant::now()));
                 client.write_all(&bytes)
-            })
+            })?;
+            client.shutdown(std::net::Shutdown::Both)
         });
         std::thread::spawn(move || {
             let mut buffer = vec![0; 1 << 18];

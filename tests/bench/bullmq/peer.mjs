@@ -1,11 +1,12 @@
 // BullMQ for Node, measured as the benchmark measures ondue. It prints one number a line.
-// Usage: [URL=...] node peer.mjs PORT MODE COUNT CONCURRENCY-OR-RATE < PARAM
+// Usage: [URL=...] node peer.mjs PORT MODE COUNT SETTING < PARAM
+// The setting is the concurrency, unless the mode gives it another name.
 
 import http from "node:http";
 import { json } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { Queue, Worker } from "bullmq";
+import { Queue, QueueEvents, Worker } from "bullmq";
 
 const [port, mode, count, setting] = process.argv.slice(2);
 const url = process.env.URL;
@@ -84,6 +85,36 @@ const modes = {
       if (job.attemptsMade === 0) throw busy;
     };
     await work(processor, concurrency, rateOf);
+  },
+
+  // The lateness of each occurrence that was due in the timed period, and ran within two seconds of its end.
+  async recurring() {
+    const [occurrences, runs] = [concurrency, []];
+    const record = async (job) => void runs.push([job.opts.prevMillis, now()]);
+    const worker = new Worker("bench", record, { connection, concurrency: 200 });
+    const template = { name: "noop", data, opts: { removeOnComplete: true } };
+    const schedule = (_, n) => queue.upsertJobScheduler(`c${n}`, { pattern: "*/2 * * * * *" }, template);
+    await Promise.all(Array.from({ length: total }, schedule));
+    const first = Math.ceil(now() / 2000) * 2000 + 2000;
+    const end = first + 2000 * occurrences;
+    await sleep(end + 2000 - now());
+    await worker.close();
+    const timed = runs.filter(([due]) => due >= first && due < end);
+    console.log(timed.map(([due, ran]) => ran - due).join("\n"));
+  },
+
+  async wait() {
+    const events = new QueueEvents("bench", { connection });
+    await events.waitUntilReady();
+    const worker = new Worker("bench", async () => {}, { connection });
+    const pauseMs = concurrency;
+    for (let done = 0; done < total; done++) {
+      if (pauseMs > 0) await sleep(pauseMs);
+      const began = now();
+      await (await queue.add("noop", data)).waitUntilFinished(events);
+      console.log(now() - began);
+    }
+    await Promise.all([worker.close(), events.close()]);
   },
 
   async lateness() {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ondue::{Cursor, Filter, NewTask, State, When};
 use ondue_tests::mock::Mock;
-use ondue_tests::servers::Redis;
+use ondue_tests::servers::{Redis, Sentinels};
 use ondue_tests::world::{probe, result, task};
 use ondue_tests::{World, block_on, component, now_ms};
 use serde_json::json;
@@ -110,6 +110,20 @@ pub fn headline() {
             ours[0][1].max(ours[1][1]),
             theirs[1],
         );
+    }
+}
+
+/// Both have a replica, so the difference is what following the Sentinels costs.
+pub fn through_sentinel() {
+    for (name, is_followed) in [("straight to the primary", false), ("through three Sentinels", true)] {
+        measure(&format!("400/s {name}"), UNITS, || {
+            let (sentinels, servers) = Sentinels::start(1, &[]);
+            let url = if is_followed { sentinels.url() } else { servers[0].url() };
+            let world = World::on(servers, url, "ondue");
+            world.plugin("probe", "probe", "");
+            let _daemon = world.daemon(&[]);
+            sample(&world, Way::Add, 400, SECONDS)
+        });
     }
 }
 

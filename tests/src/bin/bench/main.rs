@@ -6,8 +6,10 @@ mod commands;
 mod drain;
 mod lateness;
 mod peers;
+mod recurring;
 mod rounds;
 mod startup;
+mod waiting;
 
 use ondue::NewTask;
 use serde_json::value::RawValue;
@@ -15,7 +17,7 @@ use serde_json::value::RawValue;
 /// 92 bytes.
 const PARAM: &str = r#"{"orderId":1893456789012345,"userId":"u-20481234","action":"cancel-unpaid","amount":1999.95}"#;
 
-const SECTIONS: [(&str, fn()); 14] = [
+const SECTIONS: [(&str, fn()); 17] = [
     ("drain", drain::headline),
     ("reuse", drain::with_reuse),
     ("shapes", drain::other_shapes),
@@ -26,6 +28,9 @@ const SECTIONS: [(&str, fn()); 14] = [
     ("webhook", drain::webhook),
     ("lateness", lateness::headline),
     ("isolation", lateness::beside_trouble),
+    ("sentinel", lateness::through_sentinel),
+    ("crons", recurring::run),
+    ("waiting", waiting::run),
     ("adding", adding::run),
     ("adding-large", adding::large),
     ("commands", commands::run),

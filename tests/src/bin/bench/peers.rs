@@ -23,18 +23,22 @@ impl Work<'_> {
         Self { count, param: PARAM, url: "" }
     }
 
-    fn numbers(self, command: &mut Command, redis: &Redis, mode: &str, setting: usize) -> Vec<f64> {
-        command.args([&redis.port.to_string(), mode, &self.count.to_string(), &setting.to_string()]);
+    fn numbers(self, command: &mut Command, port: u16, mode: &str, setting: usize) -> Vec<f64> {
+        command.args([&port.to_string(), mode, &self.count.to_string(), &setting.to_string()]);
         Output::of(command, self.param.as_bytes()).exits(0).stdout.lines().map(|line| line.parse().unwrap()).collect()
     }
 
     pub fn node(self, redis: &Redis, mode: &str, setting: usize) -> Vec<f64> {
+        self.node_at(redis.port, mode, setting)
+    }
+
+    pub fn node_at(self, port: u16, mode: &str, setting: usize) -> Vec<f64> {
         let mut node = Command::new("node");
-        self.numbers(node.arg(root().join("tests/bench/bullmq/peer.mjs")).env("URL", self.url), redis, mode, setting)
+        self.numbers(node.arg(root().join("tests/bench/bullmq/peer.mjs")).env("URL", self.url), port, mode, setting)
     }
 
     pub fn rust(self, redis: &Redis, mode: &str, setting: usize) -> f64 {
-        self.numbers(&mut Command::new(built("target/release/peers")), redis, mode, setting)[0]
+        self.numbers(&mut Command::new(built("target/release/peers")), redis.port, mode, setting)[0]
     }
 
     pub fn node_drain(self, settings: &[usize]) -> f64 {
