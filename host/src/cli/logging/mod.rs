@@ -25,7 +25,7 @@ pub fn start(settings: &DaemonSettings) -> anyhow::Result<()> {
     tracing_subscriber::registry().with(summaries).with(lines).with(filter).init();
     // The usual hook writes to standard error itself, and so could block.
     std::panic::set_hook(Box::new(|panic| {
-        tracing::error!("{panic}");
+        tracing::error!(backtrace = %std::backtrace::Backtrace::capture(), "{panic}");
         writer::flush();
     }));
     Ok(())
