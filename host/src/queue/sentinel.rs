@@ -49,6 +49,8 @@ pub(super) struct Sentinels {
     /// Those in the URL, and the others that they know: only the one that leads a failover sees it coming.
     peers: watch::Sender<BTreeMap<Node, Peer>>,
     last_needed: Mutex<Instant>,
+    /// The last primary that they named.
+    last_primary: Mutex<Option<Node>>,
     /// When the present failover was first seen, and last.
     replacing: Mutex<Option<(Instant, Instant)>>,
 }
@@ -97,15 +99,18 @@ impl Sentinels {
             timeout,
             peers: watch::Sender::new(peers.collect()),
             last_needed: Instant::now().into(),
+            last_primary: Mutex::default(),
             replacing: Mutex::default(),
         })
     }
 
-    /// The primary. It is an error if no Sentinel answers, or if they are replacing it.
+    /// The primary, or while no Sentinel answers, the last one. It is an error if they are replacing it.
     pub async fn find_primary(self: &Arc<Self>, risk: Risk) -> RedisResult<Node> {
         loop {
             if let Some(primary) = self.primary(risk).await {
                 return primary;
+            } else if let Some(primary) = self.last_primary.lock().unwrap().clone() {
+                return Ok(primary);
             }
             let failure = |peer: &Peer| if let Heard::Failed(error) = &peer.heard { Some(error.clone()) } else { None };
             let failures: Option<Vec<_>> =
@@ -156,6 +161,7 @@ impl Sentinels {
             _ => None,
         });
         let newest = opinions.max_by_key(|opinion| (opinion.epoch, opinion.is_replacing_it))?;
+        *self.last_primary.lock().unwrap() = Some(newest.primary.clone()).filter(|_| !newest.is_replacing_it);
         let mut replacing = self.replacing.lock().unwrap();
         // After a gap, it may be another failover.
         let began = replacing.filter(|(_, last)| now < *last + STUCK_AFTER).map_or(now, |(began, _)| began);

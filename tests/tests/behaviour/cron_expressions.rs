@@ -239,3 +239,15 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_stored_cron_in_the_unknown_zone_keeps_to_utc_and_a_new_one_is_refused() {
+    let world = World::default();
+    let definition =
+        r#"{"name":"old","expression":"0 9 * * *","tz":"Etc/Unknown","missed":"latest","executor":"e","param":null}"#;
+    world.redis().run(("HSET", world.key("crons"), "old", definition));
+    assert_eq!(next_three(&world, "old"), "03-01T09:00 03-02T09:00 03-03T09:00");
+    let add = |name| world.ondue(&["cron", "add", name, "0 9 * * *", "e", "--tz", "Etc/Unknown"]);
+    add("old").exits(0);
+    assert_has!(add("new").exits(1).stderr, "not a time zone");
+}

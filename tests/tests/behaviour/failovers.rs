@@ -85,6 +85,8 @@ fn sentinels_that_are_frozen_gone_or_strict_stop_nothing() {
     world.ondue(&["add", "probe", "[]", "--wait"]).exits(0);
     sentinels.0.iter_mut().for_each(|sentinel| sentinel.process.kill());
     world.run(probe(json!([])), State::Done);
+    world.redis().run(("CLIENT", "KILL", "TYPE", "normal"));
+    world.run(probe(json!([])), State::Done);
     assert_has!(world.ondue(&["stats"]).exits(1).stderr, "Sentinel for main");
 }
 

@@ -54,6 +54,7 @@ impl Cron {
     /// expression that other schedulers read in different ways.
     pub fn check(&self) -> Result<(), Invalid> {
         self.timetable()?;
+        parse_zone(&self.zone)?;
         dialects::check(expression::split_zone(&self.expression).1)
     }
 
@@ -64,7 +65,9 @@ impl Cron {
         self.task().check()?;
         check_length("cron expression", self.expression.len(), MAX_ID_BYTES)?;
         let (own_zone, expression) = expression::split_zone(&self.expression);
-        let (schedule, zone) = (Schedule::parse(expression)?, parse_zone(&self.zone)?);
+        // Format 1 stored this name, and read it as UTC.
+        let zone = if self.zone.trim().eq_ignore_ascii_case("Etc/Unknown") { "UTC" } else { &self.zone };
+        let (schedule, zone) = (Schedule::parse(expression)?, parse_zone(zone)?);
         match own_zone {
             Some(name) if parse_zone(name)?.iana_name() != zone.iana_name() => Err(Invalid(format!(
                 "the cron expression names the zone {name}, but tz is {}: give only one of them",
