@@ -203,7 +203,17 @@ impl Sentinels {
         until("the old primary to follow the new", || old.is_synced_replica());
     }
 
+    /// As the first Sentinel has it.
     pub fn primary_port(&self) -> u16 {
-        self.0[0].call::<(String, u16)>(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")).1
+        self.primary_ports().next().unwrap()
+    }
+
+    /// Whether any Sentinel holds this to be the primary's port.
+    pub fn any_names(&self, port: u16) -> bool {
+        self.primary_ports().any(|named| named == port)
+    }
+
+    fn primary_ports(&self) -> impl Iterator<Item = u16> {
+        self.0.iter().map(|sentinel| sentinel.call::<(String, u16)>(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")).1)
     }
 }

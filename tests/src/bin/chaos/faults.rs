@@ -164,6 +164,9 @@ impl Stage {
         self.world.servers[old].process.kill();
         // This waits until another server holds the queue.
         assert_ne!(servers::owner(&self.world.servers, "ondue"), old);
+        // If it came back before they had all switched, a Sentinel could turn the new primary into its replica again.
+        let old_port = self.world.servers[old].port;
+        until("the Sentinels to switch", || self.sentinels.iter().all(|sentinels| !sentinels.any_names(old_port)));
         self.world.servers[old].restart();
         until("the old primary to follow the new", || self.world.servers[old].is_synced_replica());
         std::thread::sleep(GOSSIP);
