@@ -17,7 +17,7 @@ const HEAD_BYTES: usize = 64 << 10;
 const LIFE: Duration = Duration::from_secs(300);
 const LAST_REQUEST: Duration = Duration::from_secs(120);
 
-/// Each takes some 30 kB of memory.
+/// Even with descriptors to spare there is a bound, since each connection has its buffers.
 pub fn most_connections() -> usize {
     descriptors::for_api().min(8192)
 }

@@ -15,6 +15,7 @@ use super::extract::{self, Chosen, Name, Query, QueueName};
 use super::problem::{Answer, Problem};
 use crate::task::request::{Defaults, MAX_REQUEST_BYTES, StringOrNumber, TaskRequest, given, parse_when};
 use crate::task::time::{parse_duration, parse_past};
+use crate::task::traceparent;
 use crate::{Added, Addition, BulkChange, Change, Cursor, Filter, Invalid, Progress, Queue, State, Task};
 
 const BULK_BYTES: usize = 16 << 20;
@@ -27,11 +28,8 @@ const PAGE_BYTES: usize = 4 << 20;
 
 /// A task continues the request's trace, unless it names its own.
 fn defaults(headers: &HeaderMap) -> Defaults {
-    let traceparent = headers
-        .get("traceparent")
-        .and_then(|value| value.to_str().ok())
-        .filter(|text| crate::task::is_traceparent(text));
-    Defaults { traceparent: traceparent.map(str::to_owned), ..Defaults::default() }
+    let traceparent = headers.get("traceparent").and_then(|value| traceparent::usable(value.to_str().ok()?));
+    Defaults { traceparent, ..Defaults::default() }
 }
 
 /// Add a task

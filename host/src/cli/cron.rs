@@ -139,8 +139,7 @@ fn explain(stored: &StoredCron, timetable: &Timetable, now_ms: u64) -> String {
         None => lines.push("it does not occur again".into()),
     }
     let zone = timetable.zone.iana_name().unwrap_or(&stored.cron.zone);
-    // An interval does not go by any zone's clocks.
-    let zone = if stored.cron.expression.contains("@every") { String::new() } else { format!(" ({zone})") };
+    let zone = if timetable.is_interval() { String::new() } else { format!(" ({zone})") };
     lines.push(format!("  {}{zone}", timetable.meaning()));
     lines.join("\n")
 }

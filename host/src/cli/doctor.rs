@@ -203,11 +203,8 @@ async fn check_writes(queue: &Queue, findings: &mut Findings) -> crate::Result<(
         };
         findings.add(Level::Problem, format!("Redis refuses: {remedy} ({cause})"));
     }
-    if !refusals.missing.is_empty() {
-        findings.add(
-            Level::Problem,
-            format!("the Redis user lacks permissions: add {} to its ACL", refusals.missing.join(" ")),
-        );
+    if let Some(remedy) = refusals.missing_permissions() {
+        findings.add(Level::Problem, remedy);
     }
     if !refusals.advised.is_empty() {
         findings.add(Level::Warning, format!("ondue works better if Redis allows {}", refusals.advised.join(" ")));

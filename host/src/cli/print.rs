@@ -6,6 +6,7 @@ use std::io::Write;
 use comfy_table::{Table, presets};
 use jiff::tz::TimeZone;
 
+pub use crate::task::text::count;
 use crate::task::text::{clip, printable};
 use crate::task::time::{local_zone, rfc3339, zoned};
 
@@ -88,10 +89,6 @@ pub fn brief(text: &str, most: usize) -> String {
 
 pub fn short_digest(digest: &str) -> String {
     digest.chars().take(12).collect()
-}
-
-pub fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// Like `2027-03-01T09:00:00+08:00 (in 2h 5m)`.

@@ -34,6 +34,14 @@ pub struct Refusals {
     pub others: BTreeMap<String, String>,
 }
 
+impl Refusals {
+    /// What to tell an operator, if the ACL lacks something that ondue needs.
+    pub fn missing_permissions(&self) -> Option<String> {
+        let missing = self.missing.join(" ");
+        (!missing.is_empty()).then(|| format!("the Redis user lacks permissions: add {missing} to its ACL"))
+    }
+}
+
 /// A command's name in an ACL.
 fn permission(command: &str) -> String {
     let words = if command.starts_with("SCRIPT") || command.starts_with("CLIENT") { 2 } else { 1 };
@@ -87,8 +95,7 @@ impl Queue {
         if !["NOPERM", "ACL failure", "The user executing the script"].iter().any(|sign| cause.contains(sign)) {
             return None;
         }
-        let missing = self.rehearse().await.ok()?.missing;
-        (!missing.is_empty()).then(|| format!("the Redis user lacks permissions: add {} to its ACL", missing.join(" ")))
+        self.rehearse().await.ok()?.missing_permissions()
     }
 }
 

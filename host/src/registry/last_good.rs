@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::sandbox::{MAX_COMPONENT_BYTES, private_dir};
 use crate::text_file::read_bytes;
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Pair {
     /// Its text, which is empty if there was none. It names secrets, and never holds them.
     pub manifest: String,

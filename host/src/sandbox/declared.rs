@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use wasmparser::{Parser, Payload};
 
-use super::budget::Budget;
 use super::{Context, IdleInstances, NoState, Policy, Program, Sandbox};
 use crate::task::Key;
 use crate::task::attempt::{Attempt, End, Outcome};
@@ -81,9 +80,7 @@ impl Sandbox {
             first_due_ms: now_ms,
             due_ms: now_ms,
         };
-        let (charge, idle) = (Budget::new(1, usize::MAX / 4).share().occupy_slot(), IdleInstances::default());
-        let context =
-            Context { stop: Arc::default(), charge, state: Arc::new(NoState), waiting_for_cpu: Arc::default(), now_ms };
+        let (context, idle) = (Context::alone(Arc::new(NoState), now_ms), IdleInstances::default());
         let check =
             async { tokio::time::timeout(CHECK_WITHIN, self.run(program, policy, &idle, attempt, context)).await };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;

@@ -18,7 +18,7 @@ const MOST_BODY_BYTES: usize = 16 << 20;
 const MOST_OPEN_REQUESTS: usize = 16;
 /// With the limit on handles, this bounds what a guest can leave in bodies that it never sends.
 const BODY_CHUNK_BYTES: usize = 16 << 10;
-/// How often a request that has no file descriptor tries again. A thousand of them then cost a tenth of a core.
+/// How often a request that has no file descriptor tries again.
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
 
 type Pending<T> = Box<dyn Future<Output = Result<T, Error>> + Send>;
@@ -137,9 +137,8 @@ fn bounded(body: WasiBody, too_large: fn(Option<u64>) -> Error, held: impl Send 
 
 /// The code for the guest, and the whole cause for the log and the stored error.
 fn explain(error: &hyper_util::client::legacy::Error, origin: &Origin) -> (Error, String) {
-    let causes = || causes(error);
-    let io_kind = causes().find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind);
-    let code = match (causes().find_map(|cause| cause.downcast_ref::<LookupError>()), io_kind) {
+    let io_kind = causes(error).find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind);
+    let code = match (causes(error).find_map(|cause| cause.downcast_ref::<LookupError>()), io_kind) {
         (Some(LookupError::NotPublic), _) => return (Error::DestinationIpProhibited, denial(origin, NOT_PUBLIC)),
         (Some(LookupError::Failed(_)), _) => Error::DnsError { rcode: None, info_code: None },
         (None, Some(std::io::ErrorKind::ConnectionRefused)) => Error::ConnectionRefused,
@@ -150,5 +149,5 @@ fn explain(error: &hyper_util::client::legacy::Error, origin: &Origin) -> (Error
         _ if error.is_connect() => Error::DestinationUnavailable,
         _ => Error::ConnectionTerminated,
     };
-    (code, format!("HTTP to {origin} failed: {}", causes().last().map_or(error.to_string(), ToString::to_string)))
+    (code, format!("HTTP to {origin} failed: {}", causes(error).last().map_or(error.to_string(), ToString::to_string)))
 }

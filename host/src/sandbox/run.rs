@@ -10,7 +10,7 @@ use wasmtime::{Store, UpdateDeadline};
 
 use super::bindings::Executor;
 use super::bindings::exports::ondue::executor::handler;
-use super::budget::Charge;
+use super::budget::{Budget, Charge};
 use super::effects::{Ledger, StateReader};
 use super::guest::{Current, Guest, MOST_HANDLES};
 use super::limiter::Limiter;
@@ -38,6 +38,14 @@ pub struct Context {
     /// Counts the caller's guests that have used up a turn and want another.
     pub waiting_for_cpu: Arc<AtomicUsize>,
     pub now_ms: u64,
+}
+
+impl Context {
+    /// For a run outside any daemon's budget, which nothing else can stop.
+    pub fn alone(state: Arc<dyn StateReader>, now_ms: u64) -> Self {
+        let charge = Budget::new(1, usize::MAX / 4).share().occupy_slot();
+        Self { stop: Arc::default(), charge, state, waiting_for_cpu: Arc::default(), now_ms }
+    }
 }
 
 pub struct Report {

@@ -20,7 +20,6 @@ mod written_time;
 pub use key::Key;
 pub use new::{NewTask, When};
 pub use stored::{Failure, State, Task};
-pub use traceparent::is_traceparent;
 
 /// The largest `param` or result.
 pub const MAX_JSON_BYTES: usize = 1 << 20;

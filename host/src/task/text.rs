@@ -22,3 +22,8 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     }
     plain.into()
 }
+
+/// Like `1 task` or `2 tasks`.
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -40,10 +40,6 @@ pub fn usable(text: &str) -> Option<String> {
     read(text).ok().flatten()
 }
 
-pub fn is_traceparent(text: &str) -> bool {
-    usable(text).is_some()
-}
-
 fn malformed(text: &str) -> Invalid {
     let text = clip(text, 80);
     Invalid(format!("the traceparent {text:?} is not of the form 00-<32 hex>-<16 hex>-<2 hex>, in lower case"))

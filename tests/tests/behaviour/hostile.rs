@@ -184,8 +184,7 @@ fn a_backlog_of_heavy_tasks_does_not_time_itself_out() {
 fn the_daemon_runs_under_a_low_limit_on_address_space() {
     let world = World::default();
     world.plugin("probe", "probe", "");
-    let mut limited = world.program("bash");
-    limited.args(["-c", r#"ulimit -v 3000000 && exec "$0" run"#]).arg(ondue_tests::built("target/release/ondue"));
+    let mut limited = world.run_under_ulimit("-v 3000000");
     let daemon = world.daemon_from(&mut limited);
     world.add_all((0..1500).map(|_| probe(json!([["hold_mib", 1], ["sleep", 50]]))));
     assert_eq!(world.drain().done, 1500);

@@ -10,7 +10,6 @@ use serde_json::value::RawValue;
 use crate::cli::print::{self, Format};
 use crate::cli::settings::{Directories, File, Target};
 use crate::cli::{Exit, Outcome};
-use crate::sandbox::budget::Budget;
 use crate::sandbox::{self, NoState, Report, StateReader};
 use crate::task::attempt::{self, Attempt, End};
 use crate::task::effects::{Effects, FollowUp, Write};
@@ -99,8 +98,7 @@ impl Try {
             traceparent: None,
             due_ms: task.due_ms,
         };
-        let charge = Budget::new(1, usize::MAX / 4).share().occupy_slot();
-        let context = sandbox::Context { stop: Arc::default(), charge, state, waiting_for_cpu: Arc::default(), now_ms };
+        let context = sandbox::Context::alone(state, now_ms);
         let began = Instant::now();
         let report = plugin.run(&sandbox, attempt, context).await;
         let trial = Trial { time_ms: began.elapsed().as_micros() as f64 / 1000.0, ..Trial::of(report)? };

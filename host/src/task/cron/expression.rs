@@ -4,7 +4,7 @@ use croner::parser::{CronParser, Seconds, Year};
 
 use super::field::{Field, Fields, number};
 use crate::task::Invalid;
-use crate::task::text::clip;
+use crate::task::text::{clip, count};
 use crate::task::time::{millis, parse_duration};
 
 /// With a larger `n`, `L-n` would fall outside February.
@@ -82,10 +82,6 @@ impl Schedule {
             }
         }
     }
-}
-
-fn count(amount: u64, unit: &str) -> String {
-    format!("{amount} {unit}{}", if amount == 1 { "" } else { "s" })
 }
 
 fn parse_interval(text: &str) -> Result<u64, String> {

@@ -27,6 +27,12 @@ impl Timetable {
         self.schedule.describe()
     }
 
+    /// Whether it is an `@every`, which does not go by any zone's clocks.
+    #[doc(hidden)]
+    pub fn is_interval(&self) -> bool {
+        matches!(self.schedule, Schedule::Every(_))
+    }
+
     /// The first occurrence after `ms`.
     pub fn after(&self, ms: u64) -> Option<u64> {
         let next = match &self.schedule {
