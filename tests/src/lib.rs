@@ -1,8 +1,9 @@
-//! What the tests, the fault campaign and the benchmark share: real Redis servers, the real binary and real
-//! components, each started for the occasion on loopback.
+//! What the tests, the fault campaign and the benchmark share: real Redis and database servers, the real binary and
+//! real components, each started for the occasion on loopback.
 
 pub mod api;
 pub mod daemon;
+pub mod databases;
 pub mod mock;
 pub mod process;
 pub mod proxy;

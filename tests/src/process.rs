@@ -46,12 +46,35 @@ impl Process {
 
     /// The CPU time of the threads that are alive.
     pub fn cpu(&self) -> Duration {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).expect("Linux's /proc").flatten();
-        let nanos = |stat: String| stat.split(' ').next()?.parse::<u64>().ok();
-        Duration::from_nanos(
-            threads.filter_map(|thread| nanos(std::fs::read_to_string(thread.path().join("schedstat")).ok()?)).sum(),
-        )
+        cpu_of(Pid::from_child(&self.0))
     }
+
+    /// The CPU time of its children that are alive.
+    pub fn children_cpu(&self) -> Duration {
+        self.children().into_iter().map(cpu_of).sum()
+    }
+
+    /// It must be stopped first, so that it reaps none of them and their ids are not used again.
+    pub fn kill_children(&self) {
+        self.children().into_iter().for_each(|child| _ = kill_process(child, Signal::KILL));
+    }
+
+    fn children(&self) -> Vec<Pid> {
+        let as_parent = format!("\nPPid:\t{}\n", self.0.id());
+        let child = |entry: std::fs::DirEntry| {
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+            std::fs::read_to_string(entry.path().join("status")).ok()?.contains(&as_parent).then_some(pid)
+        };
+        std::fs::read_dir("/proc").expect("Linux's /proc").flatten().filter_map(child).collect()
+    }
+}
+
+fn cpu_of(process: Pid) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", process.as_raw_nonzero())).into_iter().flatten().flatten();
+    let nanos = |stat: String| stat.split(' ').next()?.parse::<u64>().ok();
+    Duration::from_nanos(
+        threads.filter_map(|thread| nanos(std::fs::read_to_string(thread.path().join("schedstat")).ok()?)).sum(),
+    )
 }
 
 impl Drop for Process {
