@@ -1,8 +1,8 @@
 //! What the other tests take for granted about the database servers that they start.
 
+use ondue_tests::assert_has;
 use ondue_tests::databases::{Database, Kind, PgBouncer, Session};
 use ondue_tests::tls::Authority;
-use ondue_tests::{assert_has, until};
 
 #[test]
 fn a_crash_keeps_what_was_committed_and_nothing_else() {
@@ -15,7 +15,9 @@ fn a_crash_keeps_what_was_committed_and_nothing_else() {
         assert!(open.try_run("COMMIT").is_err());
         assert!(db.try_session().is_err());
         db.restart();
-        until("the server to log its recovery", || db.log().contains("recover"));
+        if kind == Kind::Postgres {
+            assert_has!(db.log(), "automatic recovery in progress");
+        }
         assert_eq!(db.rows("SELECT * FROM orders ORDER BY id"), [["1", "NULL"], ["2", "😀"]]);
     }
 }

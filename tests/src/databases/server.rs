@@ -90,7 +90,8 @@ impl Server {
             return command;
         }
         command.args(["--no-defaults".into(), path_option("datadir", dir.join("data")), path_option("tmpdir", dir)]);
-        command.args(is_root().then_some("--user=root"));
+        // Given a user, MariaDB's installer would hand one of the system's directories over to that user.
+        command.args((is_root() && program == self.program()).then_some("--user=root"));
         if let Self::Mysql(_) = self {
             // The first would take one fixed port, and the second would offer TLS without being asked.
             command.args(["--loose-mysqlx=OFF", "--auto-generate-certs=OFF"]);
