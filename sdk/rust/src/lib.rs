@@ -17,7 +17,7 @@
 //! ```
 //!
 //! `Ok` is done, and its value the task's result. `?` on any error is a retry; [`Error`] makes the other outcomes.
-//! [`state`], [`follow_ups`] and [`streams`] take effect together when the attempt is done, and not otherwise.
+//! [`state`], [`follow_ups`], [`streams`] and [`sql`] take effect together when the attempt is done, and not otherwise.
 
 pub mod config;
 mod error;
@@ -26,6 +26,7 @@ pub mod http;
 #[cfg(target_family = "wasm")]
 mod libc;
 mod run;
+pub mod sql;
 pub mod state;
 pub mod streams;
 mod task;
@@ -52,6 +53,7 @@ pub mod __private {
             path: "wit",
             world: "executor",
             pub_export_macro: true,
+            additional_derives: [PartialEq],
         });
     }
 }

@@ -137,3 +137,24 @@ pub mod http {
         })
     }
 }
+
+pub mod sql {
+    use super::with;
+    use crate::__private::bindings::ondue::executor::sql as wit;
+    use crate::sql::{Database, Error, Rows, Value};
+    use crate::testing::Statement;
+
+    pub fn databases() -> Vec<Database> {
+        with(|daemon| daemon.databases.clone())
+    }
+
+    pub fn execute(database: &str, text: &str, parameters: &[Value]) -> Result<Rows, wit::Error> {
+        let statement = Statement { database: database.into(), text: text.into(), parameters: parameters.into() };
+        with(|daemon| daemon.execute(statement)).map_err(|Error { sqlstate, message, number, constraint }| wit::Error {
+            sqlstate,
+            message,
+            number,
+            constraint,
+        })
+    }
+}

@@ -1,4 +1,4 @@
-//! Running an executor in a plain `cargo test`, with no Wasm, Redis or network.
+//! Running an executor in a plain `cargo test`, with no Wasm, Redis, database or network.
 //!
 //! ```
 //! use ondue_sdk::testing::Daemon;
@@ -16,12 +16,16 @@
 //! ```
 
 pub(crate) mod host;
+mod sql;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, SystemTime};
 
+pub use sql::{Statement, count, rows};
+
 use crate::follow_ups::FollowUp;
 use crate::http::{self, Request, Response};
+use crate::sql::{Database, Dialect, Rows};
 use crate::{Result, Task};
 
 /// Stands in for the daemon, and grants everything. Set its fields, call [`run`](Self::run), and read them.
@@ -46,12 +50,22 @@ pub struct Daemon {
     pub requests: Vec<Request<Vec<u8>>>,
     pub logs: Vec<String>,
 
+    pub databases: Vec<Database>,
+    /// Each statement takes the next, except those for savepoints. With none left, and no handler, the test panics.
+    pub answers: VecDeque<Result<Rows, crate::sql::Error>>,
+    /// All that were sent, whatever became of them.
+    pub statements: Vec<Statement>,
+    handler: Option<sql::Handler>,
+    transactions: BTreeMap<String, sql::Transaction>,
+
     /// This and the rest change only when an attempt is done. Nothing expires here.
     pub state: BTreeMap<String, String>,
     pub scheduled: Vec<FollowUp>,
     pub cancelled: Vec<String>,
     /// Stream names with their messages' fields.
     pub published: Vec<(String, BTreeMap<String, String>)>,
+    /// The statements that succeeded, and that no savepoint undid.
+    pub committed: Vec<Statement>,
 }
 
 impl Default for Daemon {
@@ -73,10 +87,16 @@ impl Default for Daemon {
             replies: VecDeque::new(),
             requests: Vec::new(),
             logs: Vec::new(),
+            databases: vec![Database { name: "test".into(), dialect: Dialect::Postgres, read_only: false }],
+            answers: VecDeque::new(),
+            statements: Vec::new(),
+            handler: None,
+            transactions: BTreeMap::new(),
             state: BTreeMap::new(),
             scheduled: Vec::new(),
             cancelled: Vec::new(),
             published: Vec::new(),
+            committed: Vec::new(),
         }
     }
 }
@@ -108,6 +128,11 @@ impl Daemon {
         host::DAEMON.set(Some(std::mem::take(self)));
         let result = crate::run::call(executor, param);
         *self = host::DAEMON.take().expect("runs do not nest");
+        let transactions = std::mem::take(&mut self.transactions);
+        let result = result.and_then(|value| {
+            self.committed.extend(sql::commit(transactions)?);
+            Ok(value)
+        });
         if result.is_err() {
             (self.state, self.scheduled, self.cancelled, self.published) = before;
         }

@@ -1,6 +1,8 @@
 //! The tests' executor. Its `param` is a list of steps, each `[name, arguments...]`, and its result is the list of
 //! what they gave. The conformance executors in other languages take the same steps.
 
+mod sql;
+
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -53,6 +55,8 @@ fn take<P>(task: &Task<P>, step: &[Value]) -> Result<Option<Value>> {
             let body = String::from_utf8_lossy(&response.body()[..response.body().len().min(200)]);
             return Ok(Some(json!([response.status().as_u16(), body])));
         }
+        "sql" => return Ok(Some(sql::rows(sql::query(step, &task.id())?.execute()?))),
+        "try_sql" => return Ok(Some(sql::query(step, &task.id())?.execute().map_or_else(sql::error, sql::rows))),
         "before_attempt" if u64::from(task.attempt()) < number(1).unwrap_or(0) => return take(task, &step[2..]),
         "before_ms" if epoch(SystemTime::now()) < ms(1).unwrap_or_default() => return take(task, &step[2..]),
         "before_attempt" | "before_ms" => {}
