@@ -1,11 +1,12 @@
 // The component's export. It runs at build time, before the project's modules.
 
-import * as config from "ondue:executor/config@1.0.0";
-import * as followUps from "ondue:executor/follow-ups@1.0.0";
-import * as log from "ondue:executor/log@1.0.0";
-import * as state from "ondue:executor/state@1.0.0";
-import * as streams from "ondue:executor/streams@1.0.0";
-import * as task from "ondue:executor/task@1.0.0";
+import * as config from "ondue:executor/config@1.1.0";
+import * as followUps from "ondue:executor/follow-ups@1.1.0";
+import * as log from "ondue:executor/log@1.1.0";
+import * as sql from "ondue:executor/sql@1.1.0";
+import * as state from "ondue:executor/state@1.1.0";
+import * as streams from "ondue:executor/streams@1.1.0";
+import * as task from "ondue:executor/task@1.1.0";
 
 import { captureConsole } from "./console.js";
 import { Retry, Snooze } from "./errors.js";
@@ -13,7 +14,7 @@ import { attempt } from "./run.js";
 import { captureTimers, clearTimers } from "./timers.js";
 import { millis } from "./values.js";
 
-const host = { config, followUps, log, state, streams, task };
+const host = { config, followUps, log, sql, state, streams, task };
 const WARM_UP_PARAMS = ['{"text":"a","number":1.5,"list":[1,null]}', '{"id":1000000000000000001}'];
 const WARM_UP_ROUNDS = 20;
 

@@ -1,4 +1,4 @@
-// The outcomes other than done, and the daemon's refusals.
+// The outcomes other than done, and the refusals of the daemon and of a database.
 
 import { millis } from "./values.js";
 
@@ -29,4 +29,18 @@ export class Fail extends Error {
 
 export class Refused extends Error {
   name = "Refused";
+}
+
+export class SqlError extends Error {
+  /**
+   * @param {string} message
+   * @param {ConstructorParameters<typeof import("../types/sql.js").SqlError>[1]} details
+   */
+  constructor(message, details) {
+    super(`${message} (SQLSTATE ${details.sqlstate})`, details);
+    this.name = "SqlError";
+    this.sqlstate = details.sqlstate;
+    this.number = details.number;
+    this.constraint = details.constraint;
+  }
 }

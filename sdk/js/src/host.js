@@ -2,16 +2,17 @@
 
 /**
  * @typedef {object} Host
- * @property {typeof import("ondue:executor/task@1.0.0")} task
- * @property {typeof import("ondue:executor/log@1.0.0")} log
- * @property {typeof import("ondue:executor/config@1.0.0")} config
- * @property {typeof import("ondue:executor/state@1.0.0")} state
- * @property {typeof import("ondue:executor/follow-ups@1.0.0")} followUps
- * @property {typeof import("ondue:executor/streams@1.0.0")} streams
+ * @property {typeof import("ondue:executor/task@1.1.0")} task
+ * @property {typeof import("ondue:executor/log@1.1.0")} log
+ * @property {typeof import("ondue:executor/config@1.1.0")} config
+ * @property {typeof import("ondue:executor/state@1.1.0")} state
+ * @property {typeof import("ondue:executor/follow-ups@1.1.0")} followUps
+ * @property {typeof import("ondue:executor/streams@1.1.0")} streams
+ * @property {typeof import("ondue:executor/sql@1.1.0")} sql
  */
 
-/** @type {{ host: Host | undefined }} */
-export const running = { host: undefined };
+/** @type {{ host: Host | undefined, sql: import("./sql/session.js").Session | undefined }} */
+export const running = { host: undefined, sql: undefined };
 
 export function current() {
   if (running.host) return running.host;

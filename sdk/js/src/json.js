@@ -51,11 +51,19 @@ function restore(rounded, quoted) {
   return rounded;
 }
 
+/**
+ * Whether a number would pass for an id, and is too large to be an exact one.
+ * @param {number} number
+ */
+export function looksRounded(number) {
+  return Math.abs(number) > MAX_SAFE_INTEGER && Math.abs(number) < EXPONENTIAL;
+}
+
 /** @param {unknown} value */
 function stringify(value) {
   let bigints = false;
   const plain = JSON.stringify(value, (_, item) => {
-    if (typeof item === "number" && Math.abs(item) > MAX_SAFE_INTEGER && Math.abs(item) < EXPONENTIAL) {
+    if (typeof item === "number" && looksRounded(item)) {
       throw new RangeError(`the number ${item} may have been rounded: use a bigint or a string`);
     }
     bigints ||= typeof item === "bigint";

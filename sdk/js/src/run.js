@@ -10,7 +10,8 @@ import { raceTimers } from "./timers.js";
 /** @typedef {{ tag: "done", val: string | undefined } | { tag: "thrown", val: Retry | Snooze | Fail }} Ending */
 
 /**
- * Never throws or rejects. It makes a promise only if the handler does, because each costs more than the rest of this.
+ * Never throws or rejects. It makes a promise only if the handler does or uses SQL, because each costs more than
+ * the rest of this.
  * @param {import("./host.js").Host} host
  * @param {import("../types/index.js").Handler} handler
  * @param {string} param
@@ -24,6 +25,7 @@ export function attempt(host, handler, param) {
     return { tag: "thrown", val: new Fail(`bad param: ${error}`, { cause: error }) };
   }
   running.host = host;
+  running.sql = undefined;
   try {
     const result = handler(task);
     return isThenable(result) ? raceTimers(result).then(returned, threw) : returned(result);
@@ -42,9 +44,17 @@ function isThenable(value) {
 
 /**
  * @param {unknown} result
- * @returns {Ending}
+ * @returns {Ending | Promise<Ending>}
  */
 function returned(result) {
+  return running.sql ? running.sql.finish().then(() => done(result), threw) : done(result);
+}
+
+/**
+ * @param {unknown} result
+ * @returns {Ending}
+ */
+function done(result) {
   running.host = undefined;
   try {
     return { tag: "done", val: result === undefined || result === null ? undefined : json.stringify(result) };

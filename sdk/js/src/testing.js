@@ -5,9 +5,10 @@ import { Refused } from "./errors.js";
 import { running } from "./host.js";
 import { json } from "./json.js";
 import { attempt } from "./run.js";
+import { FakeDatabases } from "./sql/fake.js";
 
 /** @import { Handler } from "../types/index.js" */
-/** @import { Daemon as Declared, Scheduled, Settings } from "../types/testing.js" */
+/** @import { Answer, Daemon as Declared, Scheduled, Settings } from "../types/testing.js" */
 
 /** @implements {Declared} */
 export class Daemon {
@@ -30,6 +31,10 @@ export class Daemon {
   requests = /** @type {Declared["requests"]} */ ([]);
   logs = /** @type {Declared["logs"]} */ ([]);
 
+  databases = /** @type {Declared["databases"]} */ ({ main: "postgres" });
+  answers = /** @type {Declared["answers"]} */ ([]);
+  statements = /** @type {Declared["statements"]} */ ([]);
+
   state = /** @type {Declared["state"]} */ ({});
   scheduled = /** @type {Declared["scheduled"]} */ ([]);
   cancelled = /** @type {Declared["cancelled"]} */ ([]);
@@ -43,6 +48,12 @@ export class Daemon {
   /** @param {number} status */
   reply(status, body = "") {
     this.replies.push(new Response(body || null, { status }));
+    return this;
+  }
+
+  /** @param {Answer} answer */
+  answer(answer) {
+    this.answers.push(answer);
     return this;
   }
 
@@ -63,8 +74,11 @@ export class Daemon {
       return reply;
     };
     try {
-      const ending = await attempt(hostOf(this, effects), /** @type {Handler} */ (handler), json.stringify(param));
+      const sql = new FakeDatabases(this);
+      const host = { ...hostOf(this, effects), sql };
+      const ending = await attempt(host, /** @type {Handler} */ (handler), json.stringify(param));
       if (ending.tag === "thrown") throw ending.val;
+      sql.commit();
       this.state = Object.fromEntries(effects.state);
       this.scheduled.push(...effects.scheduled);
       this.cancelled.push(...effects.cancelled);
@@ -82,7 +96,7 @@ export class Daemon {
 /**
  * @param {Daemon} daemon
  * @param {Effects} effects
- * @returns {import("./host.js").Host}
+ * @returns {Omit<import("./host.js").Host, "sql">}
  */
 function hostOf(daemon, { state, scheduled, cancelled, published }) {
   return {

@@ -20,7 +20,7 @@ export async function bundle(build, main) {
   const { outputFiles } = await build({
     stdin: { contents, resolveDir: process.cwd(), sourcefile: "<entry>" },
     // Two copies of the SDK would not share the running task.
-    alias: { "ondue-sdk": join(SOURCES, "index.js") },
+    alias: { "ondue-sdk": join(SOURCES, "index.js"), "ondue-sdk/kysely": join(SOURCES, "sql/kysely.js") },
     external: ["ondue:*"],
     bundle: true,
     format: "esm",

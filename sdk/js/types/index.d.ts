@@ -1,5 +1,8 @@
 // The SDK's public interface. Durations are milliseconds.
 
+export { SqlError, sql } from "./sql.js";
+export type { Fragment, Parameter, Rows, Sql, Statement, Typed } from "./sql.js";
+
 /**
  * An executor: the default export of the project's main module.
  *

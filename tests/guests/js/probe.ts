@@ -3,6 +3,8 @@
 import escapeRegExp from "escape-string-regexp";
 import { Fail, Retry, Snooze, config, followUps, state, streams, type Task } from "ondue-sdk";
 
+import { runSql, trySql } from "./probe-sql.js";
+
 let runs = 0;
 
 export default async function handle(task: Task<unknown[][]>): Promise<unknown[]> {
@@ -68,6 +70,10 @@ async function take(task: Task, step: unknown[]): Promise<unknown> {
       const response = await fetch(text(2), { method: text(1), body: text(3) || null });
       return [response.status, new TextDecoder().decode((await response.arrayBuffer()).slice(0, 200))];
     }
+    case "sql":
+      return runSql(task, step);
+    case "try_sql":
+      return trySql(task, step);
     case "before_attempt":
       return task.attempt < (number(1) ?? 0) ? take(task, step.slice(2)) : undefined;
     case "before_ms":
