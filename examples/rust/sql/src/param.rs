@@ -83,7 +83,7 @@ mod tests {
         #![proptest_config(crate::statement::tests::seeded())]
 
         #[test]
-        fn a_number_keeps_its_digits_and_its_size(number in r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?[eE][-+]?[0-9]{1,2}") {
+        fn a_number_keeps_its_value(number in r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?[eE][-+]?[0-9]{1,2}") {
             let plain = without_exponent(&number).unwrap();
             let digits = |text: &str| text.replace(['-', '.'], "").trim_matches('0').to_owned();
             prop_assert_eq!(digits(&plain), digits(number.split(['e', 'E']).next().unwrap()));

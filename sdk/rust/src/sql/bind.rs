@@ -30,10 +30,12 @@ macro_rules! bind {
 bind! {
     Value => |value| value.clone();
     bool => |flag| Value::Boolean(*flag);
-    i8, i16, i32, i64, u8, u16, u32 => |number| Value::Integer(i64::from(*number));
+    i64 => |number| Value::Integer(*number);
+    i8, i16, i32, u8, u16, u32 => |number| Value::Integer(i64::from(*number));
     i128, isize, u64, u128, usize =>
         |number| i64::try_from(*number).map_or_else(|_| Value::Decimal(number.to_string()), Value::Integer);
-    f32, f64 => |number| Value::Float(f64::from(*number));
+    f64 => |number| Value::Float(*number);
+    f32 => |number| Value::Float(f64::from(*number));
     char, str, String, std::borrow::Cow<'_, str> => |text| Value::Text(text.to_string());
     [u8], Vec<u8> => |bytes| Value::Bytes(bytes.to_vec());
     serde_json::Value, RawValue => |json| Value::Json(json.to_string());

@@ -56,7 +56,7 @@ impl<'de> Column<'de> {
     fn float<V: Visitor<'de>>(self, exact_bits: u32, visitor: V) -> Result<V::Value, Error> {
         match self.0 {
             Value::Decimal(_) => Err(Error::custom(
-                "a float could lose digits of a decimal: read it as a String or a decimal type, or cast it in the statement",
+                "a float could lose digits of a decimal: read it as a String or a decimal type, or cast it in SQL",
             )),
             Value::Integer(number) if number.unsigned_abs() > 1 << exact_bits => {
                 Err(Error::custom(format_args!("a float could lose digits of the integer {number}")))

@@ -57,6 +57,8 @@ fn take<P>(task: &Task<P>, step: &[Value]) -> Result<Option<Value>> {
         }
         "sql" => return Ok(Some(sql::rows(sql::query(step, &task.id())?.execute()?))),
         "try_sql" => return Ok(Some(sql::query(step, &task.id())?.execute().map_or_else(sql::error, sql::rows))),
+        "sql_typed" => return Ok(Some(sql::typed(sql::query(step, &task.id())?)?)),
+        "savepoint" => return Ok(Some(sql::savepoint(&step[1..], |step| take(task, step)))),
         "before_attempt" if u64::from(task.attempt()) < number(1).unwrap_or(0) => return take(task, &step[2..]),
         "before_ms" if epoch(SystemTime::now()) < ms(1).unwrap_or_default() => return take(task, &step[2..]),
         "before_attempt" | "before_ms" => {}

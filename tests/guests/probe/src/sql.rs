@@ -1,5 +1,8 @@
 //! The steps `[sql | try_sql, statement, parameters?, database?]`, whose values are JSON tagged with the WIT's cases.
 
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
 use ondue_sdk::sql::{self, Query, Rows, Value};
 use ondue_sdk::{Error, Result};
 use serde_json::{Value as Json, json};
@@ -20,6 +23,17 @@ pub fn rows(Rows { columns, rows, count, last_insert_id }: Rows) -> Json {
 
 pub fn error(error: sql::Error) -> Json {
     json!({ "sqlstate": error.sqlstate, "message": error.message })
+}
+
+/// Only in Rust: reads the one row into native types.
+pub fn typed(query: Query) -> Result<Json> {
+    Ok(json!(query.fetch_one::<(u64, bool, String, BTreeMap<String, u64>, SystemTime, Vec<u8>, Option<i32>)>()?))
+}
+
+/// Only in Rust: takes the steps within a savepoint, and gives their results, or "undone" if one fails.
+pub fn savepoint(steps: &[Json], take: impl Fn(&[Json]) -> Result<Option<Json>>) -> Json {
+    let all = || steps.iter().filter_map(Json::as_array).map(|step| take(step)).collect::<Result<Vec<_>>>();
+    sql::savepoint(all).map_or(json!("undone"), |results| json!(results))
 }
 
 fn untag(tagged: &Json, task_id: &str) -> Option<Value> {
