@@ -1,7 +1,8 @@
 """Write an ondue executor as one function, `handle(task)`.
 
 Returning is done, and the value is the task's result. Raising `Retry`, `Snooze` or `Fail` makes the other outcomes, and
-any other exception is a retry. `state`, `follow_ups` and `streams` take effect together when the attempt is done.
+any other exception is a retry. `state`, `follow_ups`, `streams` and `sql` take effect together when the attempt is
+done. `sql` is loaded only by `from ondue import sql`, so that other plugins do not carry it.
 """
 
 from . import config, follow_ups, http, state, streams

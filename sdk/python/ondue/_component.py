@@ -34,6 +34,9 @@ def export(module: str) -> type:
     if not callable(handle):
         raise TypeError(f"the module {module} must define a function `handle(task)`")
     kind = _param.kind_of(handle)
+    if "sqlalchemy.orm" in sys.modules:
+        # Left to the first query, this would be done again in each instance, and a faulty model would pass the build.
+        sys.modules["sqlalchemy.orm"].configure_mappers()
     _warm_up()
     # A collection would write to every object of the snapshot, and so copy its pages for each task.
     gc.collect()

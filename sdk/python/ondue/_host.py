@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from .follow_ups import FollowUp
     from .http import Request, Response
+    from .sql._transaction import Transaction
+
+Dialect = Literal["postgres", "mysql"]
+SqlValue = tuple[str, Any]
+"""The name of a case of the WIT's `value`, and what it holds."""
+SqlRows = tuple[list[str], list[list[SqlValue]], int, int | None]
+"""The fields of the WIT's `rows`, in their order."""
+
+
+class SqlError(Exception):
+    """Its arguments are the message, the SQLSTATE, the number and the constraint of the WIT's `error`."""
 
 
 class Host(Protocol):
@@ -25,9 +36,13 @@ class Host(Protocol):
     def cancel(self, id: str) -> None: ...
     def publish(self, name: str, fields: dict[str, str]) -> None: ...
     def send(self, request: Request) -> Response: ...
+    def databases(self) -> dict[str, Dialect]: ...
+    def execute(self, database: str, statement: str, parameters: list[SqlValue]) -> SqlRows: ...
 
 
 running: Host | None = None
+transactions: dict[str, Transaction] = {}
+"""The running attempt's, by the name of their database."""
 
 
 def current() -> Host:

@@ -24,12 +24,15 @@ def attempt(host: _host.Host, handler: Handler, kind: Any, param: str) -> str | 
     _host.running = host
     try:
         result = handler(Task(_param.read(kind, value), param))
+        for transaction in _host.transactions.values():
+            transaction.finish()
     except (Retry, Snooze, Fail):
         raise
     except BaseException as error:
         raise Retry(describe(error)) from error
     finally:
         _host.running = None
+        _host.transactions.clear()
     try:
         return None if result is None else to_json(result)
     except Exception as error:

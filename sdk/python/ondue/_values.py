@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import sys
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 Duration = timedelta | float
 """A plain number is seconds."""
@@ -32,7 +34,18 @@ def escape_surrogates(value: str) -> str:
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
 
 
+class _HasDecimal(Exception):
+    """Python's encoder has no way to write a number digit for digit."""
+
+
+def _is_decimal(value: object) -> bool:
+    """A plugin that has no use for the module does not carry it."""
+    return "decimal" in sys.modules and isinstance(value, sys.modules["decimal"].Decimal)
+
+
 def _fields(value: object) -> dict[str, object]:
+    if _is_decimal(value):
+        raise _HasDecimal
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"{type(value).__name__} has no JSON form")
@@ -54,4 +67,20 @@ def from_json(source: str) -> object:
 
 
 def to_json(value: object) -> str:
-    return escape_surrogates(_ENCODER.encode(value))
+    return escape_surrogates(_encode(value))
+
+
+def _encode(value: Any) -> str:
+    if _is_decimal(value):
+        if not value.is_finite():
+            raise ValueError(f"{value} has no JSON form")
+        return str(value)
+    try:
+        return _ENCODER.encode(value)
+    except _HasDecimal:
+        pass
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_encode, value))}]"
+    members = value if isinstance(value, dict) else _fields(value)
+    # The encoder writes each key and its colon, so that keys follow its rules.
+    return "{" + ",".join(_ENCODER.encode({key: 0})[1:-2] + _encode(item) for key, item in members.items()) + "}"

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple, get_args
 
 from componentize_py_types import Err
-from ondue_wit.imports import config, follow_ups, log, ondue_executor_streams, state, task
+from ondue_wit.imports import config, follow_ups, log, ondue_executor_streams, sql, state, task
 
 from . import _wasi_http
 from ._errors import Refused
+from ._host import Dialect, SqlError, SqlRows, SqlValue
 from ._values import EPOCH, millis
 from .follow_ups import FollowUp
 from .http import Request, Response
@@ -23,6 +24,8 @@ _LEVELS = (
     (logging.INFO, log.Level.INFO),
     (logging.DEBUG, log.Level.DEBUG),
 )
+_SQL_CASES = {kind: kind.__name__.removeprefix("Value_").lower() for kind in get_args(sql.Value)}
+_SQL_KINDS = {case: kind for kind, case in _SQL_CASES.items()}
 
 
 def _ask(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -80,3 +83,16 @@ class WasmHost:
 
     def send(self, request: Request) -> Response:
         return _wasi_http.send(request)
+
+    def databases(self) -> dict[str, Dialect]:
+        return {each.name: "mysql" if each.dialect is sql.Dialect.MYSQL else "postgres" for each in sql.databases()}
+
+    def execute(self, database: str, statement: str, parameters: list[SqlValue]) -> SqlRows:
+        values = [sql.Value_Null() if case == "null" else _SQL_KINDS[case](value) for case, value in parameters]
+        try:
+            answer = sql.execute(database, statement, values)
+        except Err as refusal:
+            error = refusal.value
+            raise SqlError(error.message, error.sqlstate, error.number, error.constraint) from None
+        rows = [[(_SQL_CASES[type(cell)], getattr(cell, "value", None)) for cell in row] for row in answer.rows]
+        return answer.columns, rows, answer.count, answer.last_insert_id

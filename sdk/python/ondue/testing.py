@@ -1,16 +1,21 @@
-"""Running a handler in a plain test, with no Wasm, Redis or network."""
+"""Running a handler in a plain test, with no Wasm, Redis, database or network."""
 
 import json
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from . import _param, _run, http
+from . import _param, _run, http, sql
 from ._errors import Refused
+from ._host import Dialect, SqlRows, SqlValue
+from ._testing_sql import Answer, Statement, Transaction
 from ._values import EPOCH, millis, to_json
 from .follow_ups import FollowUp
+
+__all__ = ["Answer", "Daemon", "Statement"]
 
 
 @dataclass(kw_only=True)
@@ -34,16 +39,38 @@ class Daemon:
     """Each request takes the next. With none left it meets a network error."""
     requests: list[http.Request] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
+    databases: dict[str, Dialect] = field(default_factory=lambda: {"test": "postgres"})
+    answers: list[Answer | sql.Error] = field(default_factory=list)
+    """Each statement takes the next, except those for savepoints. With none left it raises `AssertionError`."""
+    statements: list[Statement] = field(default_factory=list)
 
     state: dict[str, str] = field(default_factory=dict)
     """This and the rest change only when an attempt is done. Nothing expires here."""
     scheduled: list[FollowUp] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
     published: list[tuple[str, dict[str, str]]] = field(default_factory=list)
+    committed: list[Statement] = field(default_factory=list)
+    """The statements that succeeded and were not rolled back."""
 
     def reply(self, status: int, body: bytes | str = b"") -> Self:
         """Adds a canned response."""
         self.replies.append(http.Response(status, body.encode() if isinstance(body, str) else body))
+        return self
+
+    def answer(
+        self,
+        *rows: dict[str, object],
+        count: int | None = None,
+        last_insert_id: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> Self:
+        """Adds a canned answer to a statement: the rows that a query finds, or the `count` of rows that it changes."""
+        self.answers.append(Answer(rows, count, last_insert_id, columns))
+        return self
+
+    def refuse(self, sqlstate: str, message: str = "refused by the test") -> Self:
+        """Adds a canned SQL error."""
+        self.answers.append(sql.Error(message, sqlstate))
         return self
 
     def run(self, handler: _run.Handler, param: object = None) -> Any:
@@ -57,6 +84,7 @@ class Daemon:
         finally:
             root.removeHandler(capture)
             root.setLevel(level)
+        self.committed += [statement for each in host.transactions.values() for statement in each.commit()]
         self.state = host.state
         self.scheduled += host.scheduled
         self.cancelled += host.cancelled
@@ -73,6 +101,9 @@ class _Attempt:
         self.scheduled: list[FollowUp] = []
         self.cancelled: list[str] = []
         self.published: list[tuple[str, dict[str, str]]] = []
+        self.transactions = {
+            name: Transaction(dialect, daemon.answers, daemon.statements) for name, dialect in daemon.databases.items()
+        }
 
     def fact(self, name: str) -> Any:
         value = getattr(self.daemon, name.removesuffix("_ms"))
@@ -120,3 +151,9 @@ class _Attempt:
         if isinstance(reply, http.Error):
             raise reply
         return reply
+
+    def databases(self) -> dict[str, Dialect]:
+        return self.daemon.databases
+
+    def execute(self, database: str, statement: str, parameters: list[SqlValue]) -> SqlRows:
+        return self.transactions[database].execute(database, statement, parameters)

@@ -10,8 +10,9 @@ from datetime import timedelta
 from typing import Any
 
 import humanize
+from tagged import describe, untag
 
-from ondue import Fail, Retry, Snooze, Task, config, follow_ups, http, state, streams
+from ondue import Fail, Retry, Snooze, Task, config, follow_ups, http, sql, state, streams
 
 runs = 0
 
@@ -113,5 +114,13 @@ def take(task: Task[Any], step: list[Any]) -> Iterator[object]:
             follow_ups.schedule(text(1), step[2], after=ms(3), id=optional(4), group=optional(5))
         case "cancel":
             follow_ups.cancel(text(1))
+        case "sql":
+            parameters = [untag(each, task.id) for each in value(2) or []]
+            yield describe(sql.execute(step[1], parameters or None, database=optional(3)))
+        case "try_sql":
+            try:
+                yield from take(task, ["sql", *step[1:]])
+            except sql.Error as error:
+                yield {"sqlstate": error.sqlstate, "message": error.message}
         case name:
             raise Fail(f"no step is named {name}")
