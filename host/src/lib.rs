@@ -39,6 +39,8 @@ mod clock;
 #[cfg(feature = "daemon")]
 mod daemon;
 #[cfg(feature = "daemon")]
+mod database;
+#[cfg(feature = "daemon")]
 mod registry;
 #[cfg(feature = "daemon")]
 mod sandbox;
@@ -53,5 +55,5 @@ pub use queue::{
 };
 pub use task::cron::{Cron, Missed, Timetable};
 pub use task::member::Member;
-pub use task::report::{Counts, Daemon, ExecutorStats, PluginReport, Stats, Waiting};
+pub use task::report::{Counts, Daemon, ExecutorStats, OutboxStats, PluginReport, Stats, Waiting};
 pub use task::{Failure, Invalid, NewTask, State, Task, When};

@@ -58,12 +58,26 @@ fn registry(api: &Api, stats: &[Option<Stats>]) -> Registry {
     let tasks = gauges("tasks", "Stored tasks in the whole queue, the same on every daemon");
     let oldest = gauges("oldest_due_seconds", "How long the oldest due task has waited");
     let broken = gauges("plugin_broken", "Whether the plugin's present files failed to load");
+    let outbox_rows = gauges("outbox_rows", "Rows of the outbox that wait for the queue");
+    let outbox_lag = gauges("outbox_lag_seconds", "The age of the oldest, which grows while no relay can look");
+    let outbox_up = gauges("outbox_up", "Whether a daemon relays the outbox, with nothing in its way");
+    let stranded = gauges("outbox_stranded_rows", "Rows of other queues that have waited for over a minute");
 
     let plugins = api.daemon.plugins();
     for (queue, stats) in api.queues.iter().zip(stats) {
         let queue = label("queue", queue.name());
         up.get_or_create(&vec![queue.clone()]).set(stats.is_some().into());
         let Some(stats) = stats else { continue };
+        if let Some(outbox) = &stats.outbox {
+            for (family, value) in [
+                (&outbox_rows, outbox.rows),
+                (&outbox_lag, outbox.lag_ms / 1000),
+                (&outbox_up, outbox.waiting.is_none().into()),
+                (&stranded, outbox.stranded.values().sum()),
+            ] {
+                family.get_or_create(&vec![queue.clone()]).set(value as i64);
+            }
+        }
         let count = |executor: &str, state: &str, count: u64| {
             tasks
                 .get_or_create(&vec![queue.clone(), label("executor", executor), label("state", state)])

@@ -5,6 +5,7 @@ mod add_file;
 mod author;
 mod change;
 mod cron;
+mod db;
 mod dev;
 mod doctor;
 mod filter;
@@ -95,6 +96,9 @@ enum Command {
     /// Recurring tasks
     #[command(subcommand)]
     Cron(cron::Command),
+    /// Tables for SQL from plugins, and for the outbox
+    #[command(subcommand)]
+    Db(db::Command),
     /// Write a small plugin project, with a test
     #[command(after_help = "Examples:\n  ondue new reminder --lang python\n  ondue new --example webhook")]
     New(author::new::New),
@@ -108,7 +112,7 @@ enum Command {
     Try(author::trial::Try),
     /// Say whether a plugin would load, and what it imports and is granted
     Check(author::check::Check),
-    /// Check Redis, the queues and the plugins, and say what to fix
+    /// Check Redis, the queues, the plugins and the databases, and say what to fix
     Doctor(doctor::Doctor),
     /// Print a script of completions for a shell
     #[command(after_help = "Example:\n  source <(ondue completions bash)")]
@@ -147,6 +151,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Resume(pause) => block_on(pause.run(false)),
         Command::Export(export) => block_on(export.run()),
         Command::Cron(cron) => block_on(cron.run()),
+        Command::Db(db) => db.run(),
         Command::New(new) => new.run(),
         Command::Build(build) => build.run(),
         Command::Try(trial) => block_on(trial.run()),

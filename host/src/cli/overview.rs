@@ -4,7 +4,7 @@ use super::print::{self, Format};
 use super::settings::{File, Target};
 use super::{Exit, Outcome};
 use crate::task::text::printable;
-use crate::{Counts, Daemon, State, Stats};
+use crate::{Counts, Daemon, OutboxStats, State, Stats};
 
 #[derive(clap::Args)]
 pub struct Overview {
@@ -80,6 +80,7 @@ fn print_stats(stats: &Stats) -> anyhow::Result<()> {
     });
     let header = ["EXECUTOR", "INCOMING", "SCHEDULED", "RUNNING", "DONE", "DEAD", "CANCELLED", "NEXT DUE", "WAITING"];
     print::table(Some(header), executors.chain([row("(all)", stats.counts, String::new(), "")]))?;
+    stats.outbox.iter().try_for_each(print_outbox)?;
     if stats.incoming_decoded < stats.counts.incoming {
         print::note(format_args!("only the {} soonest incoming tasks are counted by executor", stats.incoming_decoded));
     }
@@ -90,6 +91,22 @@ fn print_stats(stats: &Stats) -> anyhow::Result<()> {
         ));
     }
     Ok(())
+}
+
+fn print_outbox(outbox: &OutboxStats) -> anyhow::Result<()> {
+    let relay = outbox.relay.as_ref().map(|daemon| format!(", relayed by {daemon}")).unwrap_or_default();
+    let waiting = outbox.waiting.as_ref().map(|reason| format!("; waiting: {reason}")).unwrap_or_default();
+    let line = format!("outbox {}: {}{relay}{waiting}", outbox.database, backlog(outbox.rows, outbox.lag_ms));
+    print::line(printable(&line))?;
+    for (queue, rows) in &outbox.stranded {
+        let rows = print::count(*rows, "row");
+        print::note(format_args!("warning: the outbox has {rows} for the queue {queue:?}, some over a minute old"));
+    }
+    Ok(())
+}
+
+pub(super) fn backlog(rows: u64, lag_ms: u64) -> String {
+    format!("{}, lag {:.1}s", print::count(rows, "row"), lag_ms as f64 / 1000.0)
 }
 
 fn plugin_rows(daemon: &Daemon) -> Vec<[String; 5]> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::settings::{DaemonSettings, Directories, File, Target};
+use super::settings::{DaemonSettings, Directories, File, OutboxSetting, Target};
 use super::{Exit, Outcome, logging};
 use crate::daemon::{Config, Daemon};
 use crate::queue::daemons::Retention;
@@ -21,6 +21,8 @@ pub struct Run {
     pub directories: Directories,
     #[command(flatten)]
     pub daemon: DaemonSettings,
+    #[command(flatten)]
+    pub outbox: OutboxSetting,
 }
 
 pub fn run(mut run: Run) -> Outcome {
@@ -94,6 +96,7 @@ fn config(run: &Run, file: &File) -> anyhow::Result<Config> {
         slots: slots(settings.slots.map(|slots| slots.get().into())),
         memory_budget: settings.memory_budget.map_or_else(default_memory_budget, |budget| Ok(budget.0.0))? as usize,
         allow_eviction: settings.allow_eviction.unwrap_or(false),
+        outbox: run.outbox.address(file)?,
     })
 }
 

@@ -5,12 +5,13 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
+use crate::database::Address;
 use crate::queue::markers::Mode;
 use crate::text_file::{Parsed, read_toml};
 use crate::{Durability, KeyEncoding, Options, Queue};
@@ -117,6 +118,17 @@ pub struct DaemonSettings {
     markers: Option<Mode>,
 }
 
+#[derive(Args, Deserialize, Default, Clone)]
+#[serde(default)]
+#[command(next_help_heading = "Outbox")]
+pub struct OutboxSetting {
+    /// The database whose table ondue_outbox is relayed, as postgres://... or mysql://...
+    // Text, since clap quotes a value that it cannot parse.
+    #[arg(long, env = "ONDUE_OUTBOX", hide_env_values = true, value_name = "URL")]
+    #[serde(deserialize_with = "database_url")]
+    outbox: Option<String>,
+}
+
 #[derive(clap::ValueEnum, Deserialize, Clone, Copy, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
@@ -131,6 +143,7 @@ pub struct File {
     target: Target,
     directories: Directories,
     daemon: DaemonSettings,
+    outbox: OutboxSetting,
 }
 
 impl File {
@@ -148,6 +161,7 @@ impl File {
             target: read_toml(&path)?,
             directories: read_toml(&path)?,
             daemon: read_toml(&path)?,
+            outbox: read_toml(&path)?,
             path: Some(path),
         })
     }
@@ -182,6 +196,11 @@ impl<'de> Deserialize<'de> for KnownKey {
 fn redis_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     let url = String::deserialize(deserializer)?;
     crate::queue::check_url(&url).map(|()| Some(url)).map_err(D::Error::custom)
+}
+
+fn database_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(deserializer)?;
+    Address::parse(&url).map(|_| Some(url)).map_err(D::Error::custom)
 }
 
 fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
@@ -251,6 +270,12 @@ impl Directories {
             .clone()
             .or(file.resolve(&file.directories.cache_dir))
             .or_else(|| Some(dirs::cache_dir()?.join("ondue")))
+    }
+}
+
+impl OutboxSetting {
+    pub fn address(&self, file: &File) -> anyhow::Result<Option<Address>> {
+        self.outbox.as_deref().or(file.outbox.outbox.as_deref()).map(Address::parse).transpose().context("--outbox")
     }
 }
 

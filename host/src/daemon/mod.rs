@@ -3,6 +3,8 @@
 mod cron;
 mod heartbeat;
 mod manifests;
+mod receipts;
+pub mod relay;
 mod sweeper;
 mod trimmer;
 
@@ -13,12 +15,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use futures_util::FutureExt;
-use futures_util::future::try_join_all;
+use futures_util::future::{join, join_all, try_join_all};
 use tokio::sync::RwLock;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::database::Address;
 use crate::queue::daemons::{Presence, Retention};
 use crate::queue::{self, Error, Queue, persist};
 use crate::registry::{self, KnownManifests, Plugins};
@@ -46,6 +49,7 @@ pub struct Config {
     pub scan_interval: Duration,
     pub shutdown_timeout: Duration,
     pub allow_eviction: bool,
+    pub outbox: Option<Address>,
 }
 
 pub struct Daemon {
@@ -65,6 +69,7 @@ struct Served {
     settings: worker::Settings,
     /// Empty until the queue is in this release's format.
     worker: OnceLock<Arc<Worker>>,
+    relay: OnceLock<Arc<relay::Relay>>,
 }
 
 impl Daemon {
@@ -88,6 +93,7 @@ impl Daemon {
             queue: queue.on_own_connection(None),
             settings: worker::Settings { lease: config.lease, admission: *admission, queues: queues.len() },
             worker: OnceLock::new(),
+            relay: OnceLock::new(),
         });
         let (queues, identity) = (served.collect(), heartbeat::identity());
         Ok(Arc::new(Self {
@@ -152,7 +158,8 @@ impl Daemon {
             () = wind_down => loops.shutdown().await,
         }
         // Failing to is harmless: the heartbeat lapses.
-        _ = timeout(FAREWELL, served.queue.withdraw(&self.identity.id)).await;
+        let give_up_outbox = join_all(served.relay.get().map(|relay| relay.give_up()));
+        _ = timeout(FAREWELL, join(served.queue.withdraw(&self.identity.id), give_up_outbox)).await;
         Ok(())
     }
 
@@ -168,8 +175,14 @@ impl Daemon {
         loops.spawn(heart.run(worker.clone()));
         loops.spawn(cron::run(worker.clone()));
         loops.spawn(manifests::run(queue.clone(), self.host.plugins.clone(), self.known_manifests.clone()));
+        loops.spawn(receipts::run(queue.on_own_connection(None), self.host.plugins.clone()));
         loops.spawn(sweeper::Sweeper::new(&worker.queue).run());
         loops.spawn(trimmer::Trimmer::new(&worker).run());
+        if let Some(address) = &self.config.outbox {
+            let names = self.queues().map(|queue| queue.name().to_owned()).collect();
+            let relay = relay::Relay::new(&worker.queue, address, &self.identity.id, names, self.config.lease);
+            loops.spawn(served.relay.get_or_init(|| relay.into()).clone().run());
+        }
         tracing::info!(queue = queue.name(), redis = queue.server(), "serving");
         Ok(served.worker.get_or_init(|| worker).clone())
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 
-use super::script::{Due, script};
+use super::script::{Call, Due, script};
 use super::{BATCH_TASKS, Error, Queue, Result, batch_length, record};
 use crate::task::{Key, NewTask, State, When};
 
@@ -57,15 +57,15 @@ impl<'a> Prepared<'a> {
         let (key, param) = (Key::next(), task.param.get().as_bytes());
         let id = task.id.clone().unwrap_or_else(|| key.to_string());
         let (inline, blob) = param.split_at(if record::is_blob(param.len()) { 0 } else { param.len() });
-        let mut header = record::header(task, key, param.len(), None);
+        let mut header = record::header(task, task.origin.unwrap_or(key), param.len(), None);
         header.extend(inline);
         Self { task, id, header, blob }
     }
 }
 
-/// In columns, since Lua takes longer to build a table for each task than to store it. Indexes count from 1.
+/// As `lua/modules/adding.lua` takes it. Indexes count from 1.
 #[derive(Serialize)]
-struct Request<'a> {
+pub(super) struct Request<'a> {
     ids: Vec<&'a str>,
     times: Vec<u64>,
     delayed: Vec<usize>,
@@ -73,6 +73,25 @@ struct Request<'a> {
     replace: Vec<usize>,
     headers: usize,
     blobs: BTreeMap<usize, usize>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(batch: &'a [Prepared<'a>], call: &mut Call<'a>) -> Self {
+        batch.iter().for_each(|new| call.executor(&new.task.executor));
+        let indexes = |has: fn(&Prepared) -> bool| (1..).zip(batch).filter(move |(_, new)| has(new));
+        let time = |new: &Prepared| match Due::from(new.task.when) {
+            Due::At(ms) | Due::Delay(ms) => ms,
+        };
+        Self {
+            ids: batch.iter().map(|new| new.id.as_str()).collect(),
+            times: batch.iter().map(time).collect(),
+            delayed: indexes(|new| matches!(new.task.when, When::In(_))).map(|(index, _)| index).collect(),
+            chosen: indexes(|new| new.task.id.is_some()).map(|(index, _)| index).collect(),
+            replace: indexes(|new| new.task.replace).map(|(index, _)| index).collect(),
+            headers: call.all_bytes(batch.iter().map(|new| new.header.as_slice())),
+            blobs: indexes(|new| !new.blob.is_empty()).map(|(index, new)| (index, call.bytes(new.blob))).collect(),
+        }
+    }
 }
 
 impl Queue {
@@ -155,20 +174,7 @@ impl Queue {
         let only_creates = batch.iter().all(|new| !new.task.replace);
         let mut call =
             script!(Grow, "add").with_receipt_in(receipts, Key::random()).durable().in_any_format(only_creates);
-        batch.iter().for_each(|new| call.executor(&new.task.executor));
-        let indexes = |has: fn(&Prepared) -> bool| (1..).zip(&batch).filter(move |(_, new)| has(new));
-        let time = |new: &Prepared| match Due::from(new.task.when) {
-            Due::At(ms) | Due::Delay(ms) => ms,
-        };
-        let request = Request {
-            ids: batch.iter().map(|new| new.id.as_str()).collect(),
-            times: batch.iter().map(time).collect(),
-            delayed: indexes(|new| matches!(new.task.when, When::In(_))).map(|(index, _)| index).collect(),
-            chosen: indexes(|new| new.task.id.is_some()).map(|(index, _)| index).collect(),
-            replace: indexes(|new| new.task.replace).map(|(index, _)| index).collect(),
-            headers: call.all_bytes(batch.iter().map(|new| new.header.as_slice())),
-            blobs: indexes(|new| !new.blob.is_empty()).map(|(index, new)| (index, call.bytes(new.blob))).collect(),
-        };
+        let request = Request::new(&batch, &mut call);
         let (due_times, others): (Vec<u64>, Vec<(usize, String)>) = call.send(self, &request).await?;
         let created = |(new, due_ms): (Prepared, u64)| Added { id: new.id, outcome: Addition::Created, due_ms };
         let mut answers: Vec<Added> = batch.into_iter().zip(due_times).map(created).collect();

@@ -6,6 +6,7 @@ macro_rules! modules {
 }
 
 const MODULES: &[(&str, &str)] = modules![
+    "adding" "changes"
     "attempts" "by_id" "call" "claiming" "claims" "clock" "counts" "due" "effects" "failures" "finish" "finished_ids"
     "history" "holds" "input" "intake" "keys" "lanes" "lines" "meta" "rates" "record" "resends" "state" "status"
     "store" "streams" "tasks" "waiters" "waiting"

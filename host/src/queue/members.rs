@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::pages::{Entry, PageRequest};
-use super::script::{Due, script};
+use super::script::{Call, Due, script};
 use super::{Queue, Result, record};
 use crate::task::member::{Member, Oddity};
 use crate::task::time::{MILLIS_FROM, epoch_to_ms};
@@ -21,8 +21,9 @@ pub(super) enum MemberChange {
     Delete,
 }
 
+/// As `member` in `lua/modules/changes.lua` takes it.
 #[derive(Serialize, Default)]
-struct Request<'a> {
+pub(super) struct Request<'a> {
     member: usize,
     millis_from: f64,
     #[serde(flatten)]
@@ -50,28 +51,51 @@ pub(super) fn incoming_task((score, bytes): &Entry) -> Task {
     Task { member: Some(member), ..task }
 }
 
+/// A member that has the id which a change names.
+pub(super) struct Found {
+    task: Task,
+    member: Member,
+    /// For the cancelled task that it may become.
+    header: Vec<u8>,
+}
+
+impl Found {
+    pub fn request<'a>(&'a self, change: MemberChange, call: &mut Call<'a>) -> Request<'a> {
+        call.executor(&self.task.executor);
+        let request =
+            Request { member: call.bytes(&self.member.bytes), millis_from: MILLIS_FROM, ..Request::default() };
+        match change {
+            MemberChange::Cancel => {
+                let kept = Cancelled { id: &self.task.id, header: call.bytes(&self.header), due: self.task.due_ms };
+                Request { keep_as: Some(kept), ..request }
+            }
+            MemberChange::Move(when) => Request { move_to: Some(when.into()), ..request },
+            MemberChange::Delete => request,
+        }
+    }
+}
+
 impl Queue {
+    pub(super) async fn members_to_change(&self, id: &str) -> Result<Vec<Found>> {
+        let found = |mut task: Task| {
+            let member = task.member.take()?;
+            let new = member.decode().map_or_else(|_| member.unrunnable_task(), |message| message.task);
+            let header = record::header(&new, Key::next(), member.bytes.len(), Some(member.score));
+            Some(Found { task, member, header })
+        };
+        Ok(self.find_members(id).await?.into_iter().filter_map(found).collect())
+    }
+
     /// Changes every member with this id, since any that stayed would become the task. Returns the due time of the
     /// first, or `None` if there was none.
     pub(super) async fn change_members(&self, id: &str, change: MemberChange) -> Result<Option<u64>> {
         let mut due_ms = None;
-        for task in self.find_members(id).await? {
-            let Some(member) = &task.member else { continue };
-            let new = member.decode().map_or_else(|_| member.unrunnable_task(), |message| message.task);
-            let header = record::header(&new, Key::next(), member.bytes.len(), Some(member.score));
+        for found in self.members_to_change(id).await? {
             let mut call = script!(Drain, "change_member").with_receipt().durable();
-            call.executor(&task.executor);
-            let mut request =
-                Request { member: call.bytes(&member.bytes), millis_from: MILLIS_FROM, ..Request::default() };
-            match change {
-                MemberChange::Cancel => {
-                    request.keep_as = Some(Cancelled { id, header: call.bytes(&header), due: task.due_ms });
-                }
-                MemberChange::Move(when) => request.move_to = Some(when.into()),
-                MemberChange::Delete => {}
-            }
+            let request = found.request(change, &mut call);
             let (was_there, moved_to): (bool, u64) = call.send(self, &request).await?;
-            due_ms = due_ms.or(was_there.then_some(if request.move_to.is_some() { moved_to } else { task.due_ms }));
+            due_ms =
+                due_ms.or(was_there.then_some(if request.move_to.is_some() { moved_to } else { found.task.due_ms }));
         }
         Ok(due_ms)
     }

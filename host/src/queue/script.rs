@@ -35,7 +35,8 @@ pub(super) enum Access {
 macro_rules! script {
     ($access:ident, $file:literal) => {{
         static BUNDLE: std::sync::LazyLock<$crate::queue::bundle::Bundle> = std::sync::LazyLock::new(|| {
-            $crate::queue::bundle::Bundle::new($file, include_str!(concat!("lua/", $file, ".lua")))
+            let source = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/queue/lua/", $file, ".lua"));
+            $crate::queue::bundle::Bundle::new($file, source)
         });
         $crate::queue::script::Call::new(&BUNDLE, $crate::queue::script::Access::$access)
     }};

@@ -28,6 +28,7 @@ impl Queue {
             implausible_scores,
             intake_paused: fleet.holds.on(Scope::Intake, now_ms).is_some(),
             daemons: fleet.daemons,
+            outbox: self.outbox_stats(now_ms).await?,
             ..Stats::default()
         };
         stats.counts.incoming = incoming;

@@ -61,6 +61,10 @@ pub enum Waiting {
     Slots,
     /// Its executor has used its share of a daemon's memory budget.
     Memory,
+    /// A database of its executor cannot be reached or used.
+    Database,
+    /// Its executor has used all the connections in a database's pool.
+    Pool,
     /// Nothing holds it, but the daemons are busy with earlier tasks.
     Backlog,
 }
@@ -77,6 +81,8 @@ impl Waiting {
             Self::LostLeases => "lost leases",
             Self::Slots => "slots",
             Self::Memory => "memory",
+            Self::Database => "database",
+            Self::Pool => "pool",
             Self::Backlog => "backlog",
         }
     }
@@ -139,4 +145,26 @@ pub struct Stats {
     pub implausible_scores: u64,
     pub intake_paused: bool,
     pub daemons: usize,
+    /// Left out unless a daemon has had `--outbox` for this queue within the last day.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outbox: Option<OutboxStats>,
+}
+
+/// A queue's outbox, as its relay last saw it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[cfg_attr(feature = "daemon", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct OutboxStats {
+    /// Its URL, without the password.
+    pub database: String,
+    /// The daemon that relays it now, if one does.
+    pub relay: Option<String>,
+    /// The rows that wait for this queue.
+    pub rows: u64,
+    /// The age of the oldest. While no relay can look, this goes on growing, since rows may be arriving.
+    pub lag_ms: u64,
+    /// Why rows are not being relayed, if they are not.
+    pub waiting: Option<String>,
+    /// Other queues whose oldest row has waited for over a minute, with how many rows each has.
+    pub stranded: BTreeMap<String, u64>,
 }

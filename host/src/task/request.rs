@@ -1,13 +1,16 @@
-//! A task as JSON: a line of a task file, or the body of an HTTP request.
+//! A task as JSON: a line of a task file, the body of an HTTP request, or a row of the outbox.
+
+use std::collections::BTreeMap;
 
 use jiff::tz::TimeZone;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::member::{has_point_or_exponent, scalar};
 use super::text::clip;
 use super::time::{parse_duration, parse_time, parse_zone};
-use super::{Invalid, NewTask, When, traceparent};
+use super::{Invalid, NewTask, When, check_id, check_length, traceparent};
 
 /// The largest `param`, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = super::MAX_JSON_BYTES + (16 << 10);
@@ -83,18 +86,7 @@ impl<'a> TaskRequest<'a> {
 
     /// For text that starts on this line of a file. An error on a later line names that line of the file.
     pub(super) fn parse_from_line(json: &'a str, first_line: u64) -> Result<Self, Invalid> {
-        // Serde would also take the fields as an array.
-        if !json.trim_start().starts_with('{') {
-            return Err(Invalid(r#"a task must be one JSON object, like {"executor": "echo", "param": 1}"#.into()));
-        }
-        serde_json::from_str(json).map_err(|error| {
-            let (message, line, column) = (error.to_string(), error.line() as u64, error.column());
-            Invalid(match message.strip_suffix(&format!(" at line {line} column {column}")) {
-                Some(cause) if line == 1 => format!("{cause} at column {column}"),
-                Some(cause) => format!("{cause} at line {} column {column}", first_line + line - 1),
-                None => message,
-            })
-        })
+        parse_object(json, first_line)
     }
 
     pub fn into_task(self, defaults: &Defaults) -> Result<NewTask, Invalid> {
@@ -117,6 +109,82 @@ impl<'a> TaskRequest<'a> {
         task.check()?;
         Ok(task)
     }
+}
+
+/// What a row of the outbox asks for.
+#[derive(Debug)]
+pub enum RowRequest {
+    Add(NewTask),
+    Cancel(String),
+    Move(String, When),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CancelRequest<'a> {
+    #[serde(borrow)]
+    cancel: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MoveRequest<'a> {
+    #[serde(borrow)]
+    r#move: &'a RawValue,
+    r#in: Option<&'a RawValue>,
+    at: Option<&'a RawValue>,
+    tz: Option<String>,
+}
+
+impl RowRequest {
+    /// `length` is that of the whole request, of which `bytes` may be only the start if it is too long.
+    pub fn parse(bytes: &[u8], length: usize) -> Result<Self, Invalid> {
+        check_length("request", length, MAX_REQUEST_BYTES)?;
+        let json = str::from_utf8(bytes).map_err(|error| Invalid(format!("the request is not UTF-8: {error}")))?;
+        let json = json.trim_start_matches('\u{feff}');
+        // Most rows are adds, and trying that first reads them in one pass.
+        let not_an_add = match TaskRequest::parse(json) {
+            Ok(request) => return request.into_task(&Defaults::default()).map(Self::Add),
+            Err(error) => error,
+        };
+        let fields: BTreeMap<String, IgnoredAny> = parse_object(json, 1)?;
+        match ["cancel", "move"].map(|verb| fields.contains_key(verb)) {
+            [true, _] => {
+                let CancelRequest { cancel } = parse_object(json, 1)?;
+                id_to_change("cancel", cancel).map(Self::Cancel)
+            }
+            [_, true] => {
+                let MoveRequest { r#move, r#in, at, tz } = parse_object(json, 1)?;
+                let when = parse_when(given("in", r#in)?.as_deref(), given("at", at)?.as_deref(), tz.as_deref(), None)?
+                    .ok_or_else(|| Invalid("a move needs in or at".into()))?;
+                when.check()?;
+                Ok(Self::Move(id_to_change("move", r#move)?, when))
+            }
+            _ => Err(not_an_add),
+        }
+    }
+}
+
+fn id_to_change(field: &str, value: &RawValue) -> Result<String, Invalid> {
+    check_whole("id", Some(value))?;
+    let id = given(field, Some(value))?.unwrap_or_default();
+    check_id(&id).map(|()| id)
+}
+
+/// For text that starts on this line of a file.
+fn parse_object<'a, T: Deserialize<'a>>(json: &'a str, first_line: u64) -> Result<T, Invalid> {
+    // Serde would also take the fields as an array.
+    if !json.trim_start().starts_with('{') {
+        return Err(Invalid(r#"a task must be one JSON object, like {"executor": "echo", "param": 1}"#.into()));
+    }
+    serde_json::from_str(json).map_err(|error| {
+        let (message, line, column) = (error.to_string(), error.line() as u64, error.column());
+        Invalid(match message.strip_suffix(&format!(" at line {line} column {column}")) {
+            Some(cause) if line == 1 => format!("{cause} at column {column}"),
+            Some(cause) => format!("{cause} at line {} column {column}", first_line + line - 1),
+            None => message,
+        })
+    })
 }
 
 /// An empty time would run a task now, and an empty id would lose its protection against repeats.

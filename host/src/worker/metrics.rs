@@ -9,6 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Registry, Unit};
 
+use crate::queue::outbox;
 use crate::task::attempt::{End, Outcome};
 
 /// Upper bounds in seconds.
@@ -25,6 +26,7 @@ struct Metrics {
     duration: Histograms,
     lost_leases: Family<Labels, Counter>,
     skipped_occurrences: Family<Labels, Counter>,
+    outbox_rows: Family<Labels, Counter>,
     dropped_log_lines: Counter,
 }
 
@@ -36,6 +38,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         duration: histograms(),
         lost_leases: Family::default(),
         skipped_occurrences: Family::default(),
+        outbox_rows: Family::default(),
         dropped_log_lines: Counter::default(),
     }
 });
@@ -67,6 +70,7 @@ pub fn register(registry: &mut Registry) {
         "Occurrences of crons that this daemon left out after downtime, as their policy asks",
         METRICS.skipped_occurrences.clone(),
     );
+    registry.register("outbox_relayed", "Rows of the outbox that this daemon relayed", METRICS.outbox_rows.clone());
     registry.register(
         "dropped_log_lines",
         "Lines that were dropped as standard error was not read fast enough",
@@ -103,13 +107,26 @@ fn outcome_index(end: &End) -> usize {
         End::Returned(Outcome::Fail(_)) => 3,
         End::Trapped(_) => 4,
         End::TimedOut(_) => 5,
-        End::Interrupted(_) => 6,
+        End::Interrupted(_) | End::InDoubt => 6,
         End::NoInstance => 7,
     }
 }
 
 pub fn outcome_name(end: &End) -> &'static str {
     OUTCOMES[outcome_index(end)]
+}
+
+pub struct OutboxMetrics([Counter; outbox::Outcome::NAMES.len()]);
+
+impl OutboxMetrics {
+    pub fn new(queue: &str) -> Self {
+        let rows = |name| METRICS.outbox_rows.get_or_create_owned(&vec![label("queue", queue), label("outcome", name)]);
+        Self(outbox::Outcome::NAMES.map(rows))
+    }
+
+    pub fn count(&self, outcome: outbox::Outcome) {
+        self.0[outcome as usize].inc();
+    }
 }
 
 pub(super) struct ExecutorMetrics {

@@ -1,11 +1,13 @@
-//! `ondue doctor`: what is wrong with Redis, the queues and the plugins, and what to do about it.
+//! `ondue doctor`: what is wrong with Redis, the queues, the plugins and the databases, and what to do about it.
+
+mod databases;
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 
 use super::print::{self, Format};
-use super::settings::{Directories, File, Target};
+use super::settings::{Directories, File, OutboxSetting, Target};
 use super::{Exit, Outcome};
 use crate::queue::markers::{Markers, Mode};
 use crate::registry::{Plugin, lacks_manifest};
@@ -25,6 +27,8 @@ pub struct Doctor {
     directories: Directories,
     #[command(flatten)]
     target: Target,
+    #[command(flatten)]
+    outbox: OutboxSetting,
 }
 
 #[derive(Serialize, Clone, Copy, PartialEq, Debug)]
@@ -57,7 +61,7 @@ impl Findings {
 impl Doctor {
     pub async fn run(self) -> Outcome {
         let (file, mut findings) = (File::find()?, Findings::default());
-        let mut with_manifests = BTreeSet::new();
+        let (mut with_manifests, outbox) = (BTreeSet::new(), self.outbox.address(&file)?);
         for (name, queue) in self.target.connect_each(&file).await {
             findings.about = format!("queue {name}");
             let check = async {
@@ -69,7 +73,11 @@ impl Doctor {
                 findings.add(Level::Problem, error.to_string());
             }
         }
-        self.check_plugin_files(&file, &with_manifests, &mut findings)?;
+        if let Some(address) = &outbox {
+            databases::check_outbox(address, &self.target.names(&file), &mut findings).await;
+        }
+        let plugins = self.check_plugin_files(&file, &with_manifests, &mut findings)?;
+        databases::check_grants(&plugins, &mut findings).await;
 
         let has_problem = findings.all.iter().any(|finding| finding.level == Level::Problem);
         if self.format.json {
@@ -83,28 +91,31 @@ impl Doctor {
         Ok(if has_problem { Exit::Failure } else { Exit::Success })
     }
 
+    /// Returns those that load.
     fn check_plugin_files(
         &self,
         file: &File,
         with_manifests: &BTreeSet<String>,
         findings: &mut Findings,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Vec<Plugin>> {
         let dir = self.directories.plugins(file);
         findings.about = dir.display().to_string();
         // A machine that only produces has none.
-        let Ok(executors) = crate::registry::executors_in(&dir) else { return Ok(()) };
+        let Ok(executors) = crate::registry::executors_in(&dir) else { return Ok(Vec::new()) };
         let sandbox = Sandbox::new(1, self.directories.cache(file).as_deref())?;
-        let error = |executor: &str| match Plugin::load(&dir, executor, &sandbox) {
-            Ok(plugin) if !plugin.has_manifest && with_manifests.contains(executor) => {
-                Some(lacks_manifest(&dir, executor))
+        let (mut plugins, mut errors) = (Vec::new(), Vec::new());
+        for executor in &executors {
+            match Plugin::load(&dir, executor, &sandbox) {
+                Ok(plugin) if !plugin.has_manifest && with_manifests.contains(&**executor) => {
+                    errors.push(lacks_manifest(&dir, executor));
+                }
+                Ok(plugin) => plugins.push(plugin),
+                Err(error) => errors.push(format!("{error:#}")),
             }
-            loaded => loaded.err().map(|error| format!("{error:#}")),
-        };
-        let errors: Vec<_> = executors.iter().filter_map(|executor| error(executor)).collect();
-        findings
-            .add(Level::Ok, format!("{} would load", print::count((executors.len() - errors.len()) as u64, "plugin")));
+        }
+        findings.add(Level::Ok, format!("{} would load", print::count(plugins.len() as u64, "plugin")));
         errors.into_iter().for_each(|error| findings.add(Level::Problem, format!("would not load: {error}")));
-        Ok(())
+        Ok(plugins)
     }
 }
 
@@ -142,6 +153,7 @@ async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()
             findings.add(Level::Warning, format!("{name} is paused: `ondue resume {name}`"));
         }
     }
+    stats.outbox.iter().for_each(|outbox| databases::check_relay(outbox, findings));
     if stats.intake_paused {
         findings.add(Level::Warning, "the intake is paused: `ondue resume --intake`".into());
     }

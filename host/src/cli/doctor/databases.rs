@@ -1,0 +1,148 @@
+//! `doctor`'s checks of the outbox, and of the databases that plugins are granted.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+
+use super::{Findings, Level};
+use crate::OutboxStats;
+use crate::cli::overview::backlog;
+use crate::cli::print;
+use crate::daemon::relay::STRANDED_AFTER_MS;
+use crate::database::outbox::Outbox;
+use crate::database::{Address, Connection, Database, Error, audit};
+use crate::registry::Plugin;
+
+const MOST_TABLES_NAMED: usize = 10;
+
+/// What the relay has told Redis, which needs no access to the database.
+pub(super) fn check_relay(outbox: &OutboxStats, findings: &mut Findings) {
+    let fact = format!("its outbox has {}", backlog(outbox.rows, outbox.lag_ms));
+    match &outbox.waiting {
+        Some(reason) => findings.add(Level::Problem, format!("{fact}, and is not being relayed: {reason}")),
+        None if outbox.lag_ms > STRANDED_AFTER_MS => {
+            findings.add(Level::Warning, format!("{fact}: the relay is behind"))
+        }
+        None => findings.add(Level::Ok, format!("{fact}, relayed by {}", outbox.relay.as_deref().unwrap_or_default())),
+    }
+    for (queue, rows) in &outbox.stranded {
+        findings.add(Level::Warning, format!("its outbox also has {}", stranded(*rows, queue)));
+    }
+}
+
+fn stranded(rows: u64, queue: &str) -> String {
+    format!(
+        "{} for the queue {queue:?}, some over a minute old: serve that queue with --outbox, or correct the column `queue`",
+        print::count(rows, "row")
+    )
+}
+
+pub(super) async fn check_outbox(address: &Address, queues: &[String], findings: &mut Findings) {
+    findings.about = "outbox".into();
+    if let Err(error) = try_outbox(address, queues, findings).await {
+        findings.add(Level::Problem, format!("{address} cannot be relayed: {error}"));
+    }
+}
+
+async fn try_outbox(address: &Address, queues: &[String], findings: &mut Findings) -> Result<(), Error> {
+    let mut outbox = Outbox::open(address).await?;
+    findings.add(Level::Ok, format!("{address} lets the relay read and delete rows"));
+    for (table, engine) in audit::tables_without_transactions(&mut Connection::open(address).await?).await? {
+        if table == "ondue_outbox" {
+            let fact =
+                format!("ondue_outbox is {engine}, so a row whose transaction rolls back is relayed all the same");
+            findings.add(Level::Problem, format!("{fact}: change it to InnoDB"));
+        }
+    }
+    match outbox.default_queue().await? {
+        Some(queue) if !queues.contains(&queue) => findings.add(
+            Level::Warning,
+            format!("rows that name no queue go to {queue:?}: if that is wrong, update the table ondue_outbox_default"),
+        ),
+        Some(queue) => findings.add(Level::Ok, format!("rows that name no queue go to {queue:?}")),
+        None => {
+            findings.add(Level::Warning, "no daemon has relayed it yet: start one with `ondue run --outbox`".into())
+        }
+    }
+    let mut by_queue = BTreeMap::<String, (u64, u64)>::new();
+    for count in outbox.count().await? {
+        let (rows, lag_ms) = by_queue.entry(count.queue).or_default();
+        (*rows, *lag_ms) = (*rows + count.rows, count.oldest_ms.max(*lag_ms));
+    }
+    for (queue, (rows, lag_ms)) in by_queue {
+        match lag_ms > STRANDED_AFTER_MS {
+            true => findings.add(Level::Problem, stranded(rows, &queue)),
+            false => findings.add(Level::Ok, format!("the queue {queue:?} has {}", backlog(rows, lag_ms))),
+        }
+    }
+    Ok(())
+}
+
+/// Tries each role once, however many plugins share it.
+pub(super) async fn check_grants(plugins: &[Plugin], findings: &mut Findings) {
+    let mut roles: Vec<(&Database, Vec<&str>)> = Vec::new();
+    for plugin in plugins {
+        for database in plugin.policy.databases.iter() {
+            let is_same = |other: &Database| other.address == database.address && other.read_only == database.read_only;
+            match roles.iter_mut().find(|(other, _)| is_same(other)) {
+                Some((_, executors)) => executors.push(&plugin.executor),
+                None => roles.push((database, vec![&plugin.executor])),
+            }
+        }
+    }
+    let each = roles.into_iter().map(async |(database, executors)| {
+        let about = format!("database {} of {}", database.name, print::brief(&executors.join(", "), 60));
+        let mut findings = Findings { about, all: Vec::new() };
+        if let Err(error) = try_grant(database, &mut findings).await {
+            findings.add(Level::Problem, format!("{} cannot be used: {error}", database.address));
+        }
+        findings.all
+    });
+    findings.all.extend(join_all(each).await.into_iter().flatten());
+}
+
+async fn try_grant(database: &Database, findings: &mut Findings) -> Result<(), Error> {
+    let mut connection = database.connect().await?;
+    let access = if database.read_only { "for reading" } else { "and takes receipts" };
+    findings.add(Level::Ok, format!("{} connects, {access}", database.address));
+
+    let mut writes = BTreeMap::<String, Vec<String>>::new();
+    for (table, privilege) in audit::outbox_writes(&mut connection).await? {
+        writes.entry(table).or_default().push(privilege);
+    }
+    if writes.is_empty() {
+        findings.add(Level::Ok, "its role cannot write the outbox".into());
+    } else {
+        let writes: Vec<_> =
+            writes.iter().map(|(table, privileges)| format!("{table} ({})", privileges.join(", "))).collect();
+        findings.add(
+            Level::Warning,
+            format!(
+                "its role can write {}, so a guest could schedule or cancel any task, whatever allow_schedule says: \
+                 give plugins a role of their own",
+                writes.join(" and ")
+            ),
+        );
+    }
+
+    let tables =
+        if database.read_only { Vec::new() } else { audit::tables_without_transactions(&mut connection).await? };
+    if !tables.is_empty() {
+        let named: Vec<_> =
+            tables.iter().take(MOST_TABLES_NAMED).map(|(table, engine)| format!("{table} ({engine})")).collect();
+        let more = if tables.len() > named.len() {
+            format!(" and {} more", tables.len() - named.len())
+        } else {
+            String::new()
+        };
+        findings.add(
+            Level::Problem,
+            format!(
+                "{}{more} cannot roll back, so an attempt that fails would leave its changes there: \
+                 use InnoDB, or take this role's privileges on them away",
+                named.join(", ")
+            ),
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! The loop that moves rows while this daemon holds the lease: read a page, apply it in Redis, delete it.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use super::clocks::Reading;
+use super::{Relay, Stop};
+use crate::database::outbox::{self, Floor, Outbox, PAGE_ROWS, Reader};
+use crate::database::{Error, Kind};
+use crate::queue::outbox::{Lease, Ledger, Outcome, Refusal, Row};
+use crate::task::Key;
+
+/// The mean wait of a row is half of this. PostgreSQL's NOTIFY would spare the polls, but it takes a server-wide lock at
+/// each producer's commit, and does not pass through PgBouncer.
+const POLL_EVERY: Duration = Duration::from_millis(20);
+/// A page this long comes from a backlog or a flood, so the next is read at once. Shorter ones are left to gather.
+const BUSY_ROWS: usize = 256;
+const AFTER_REFUSAL: Duration = Duration::from_millis(500);
+/// How many polls may be spent on a sharp reading of the clocks, before a blunt one must do.
+const READINGS: usize = 3;
+
+pub(super) struct Pump<'a> {
+    relay: &'a Relay,
+    reader: Reader,
+    ledger: Ledger,
+    offset_us: Option<i64>,
+    default_queue: String,
+    /// How many pages in a row were found to be gone when they were deleted.
+    undeleted_pages: u32,
+}
+
+/// The same for a row each time, so that its SQL receipt is found if it is relayed again. It starts with the row's time
+/// and id, because tasks that are due in the same millisecond run in the order of their keys.
+fn origin(row: &outbox::Row) -> Key {
+    let mut key = Key::derived(&[b"outbox", &row.key.0]);
+    key.0[..6].copy_from_slice(&(row.inserted_us / 1000).to_be_bytes()[2..]);
+    key.0[6..10].copy_from_slice(&row.id.to_be_bytes()[4..]);
+    key
+}
+
+impl<'a> Pump<'a> {
+    pub async fn run(relay: &'a Relay, lease: &Lease, floor: Floor) -> Result<Infallible, Stop> {
+        let reader = Reader::new(Outbox::open(&relay.address).await?, relay.queue.name(), &relay.served[0], floor);
+        let ledger = Ledger::load(&relay.queue, lease).await?;
+        let offset_us = lease.offset_us;
+        let mut pump = Self { relay, reader, ledger, offset_us, default_queue: String::new(), undeleted_pages: 0 };
+        loop {
+            match pump.relay_page().await? {
+                Ok(is_busy) => {
+                    relay.note_waiting(None);
+                    if !is_busy {
+                        tokio::time::sleep(POLL_EVERY).await;
+                    }
+                }
+                Err(Refusal::Stale) => return Err(Stop::Lost),
+                // Another daemon would be refused too, so this one keeps the lease.
+                Err(refusal) => {
+                    relay.note_waiting(Some(refusal.to_string()));
+                    tokio::time::sleep(AFTER_REFUSAL).await;
+                }
+            }
+        }
+    }
+
+    /// Returns whether more rows are likely to be waiting.
+    async fn relay_page(&mut self) -> Result<Result<bool, Refusal>, Stop> {
+        let Some((reading, offset_us)) = self.poll().await? else { return Ok(Ok(false)) };
+        let mut page = self.reader.read(PAGE_ROWS).await?;
+        let is_busy =
+            page.len() >= BUSY_ROWS || page.iter().map(|row| row.length).sum::<usize>() >= crate::queue::BATCH_BYTES;
+        let rows = page.iter_mut().map(|row| {
+            let inserted_ms = reading.on_redis_clock(row.inserted_us, offset_us);
+            Row::new(row.key, origin(row), std::mem::take(&mut row.request), row.length, inserted_ms)
+        });
+        let (rows, relay) = (rows.collect::<Vec<_>>(), self.relay);
+        if rows.is_empty() {
+            return Ok(Ok(false));
+        }
+        let tell = |row: &Row, outcome: Outcome| {
+            relay.metrics.count(outcome);
+            let (queue, outcome) = (relay.queue.name(), Outcome::NAMES[outcome as usize]);
+            tracing::debug!(queue, task = row.task_id(), outcome, "relayed a row of the outbox");
+        };
+        if let Err(refusal) = self.ledger.apply(rows, offset_us, tell).await {
+            return Ok(Err(refusal));
+        }
+        self.delete(&page).await.map(|()| Ok(is_busy))
+    }
+
+    /// If there are rows, returns a reading of the clocks and the offset to use.
+    async fn poll(&mut self) -> Result<Option<(Reading, i64)>, Stop> {
+        for readings in 1.. {
+            let asked = Instant::now();
+            let poll = self.reader.poll().await?;
+            if poll.default_queue != self.default_queue {
+                self.relay.note_default_queue(&poll.default_queue);
+                self.default_queue = poll.default_queue;
+            }
+            if !poll.has_rows {
+                break;
+            }
+            let reading = Reading::take(&self.relay.queue, poll.now_us, asked).await?;
+            self.offset_us = self.offset_us.filter(|offset_us| reading.allows(*offset_us));
+            if self.offset_us.is_some() || reading.is_sharp() || readings == READINGS {
+                return Ok(Some((reading, *self.offset_us.get_or_insert(reading.safe_offset_us()))));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn delete(&mut self, page: &[outbox::Row]) -> Result<(), Stop> {
+        // Once may be the late deletion of an earlier relay. Any more, and the same page would be read for ever.
+        self.undeleted_pages = if self.reader.delete(page).await? == 0 { self.undeleted_pages + 1 } else { 0 };
+        if self.undeleted_pages > 1 {
+            let cause = "rows of ondue_outbox stay when they are deleted: look for a trigger or a row-security policy";
+            return Err(Error::new(Kind::Unavailable, "55000", cause).into());
+        }
+        Ok(())
+    }
+}
