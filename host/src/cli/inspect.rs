@@ -50,6 +50,7 @@ fn describe(task: &Task, now_ms: u64) -> anyhow::Result<()> {
     let json = |json: &serde_json::value::RawValue| print::brief(&print::one_line_json(json.get()), 2000);
     let state = match task.waiting {
         Some(waiting) => format!("{} (waiting: {})", task.state, waiting.as_str()),
+        None if task.committing => format!("{} (committing its SQL)", task.state),
         None if task.cancelling => format!("{} (being cancelled)", task.state),
         None if task.replacement_waits => format!("{} (a replacement waits)", task.state),
         None => task.state.to_string(),

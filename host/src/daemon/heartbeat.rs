@@ -114,9 +114,13 @@ impl Heart {
         for (executor, lack) in now.shortages.iter().filter(|(executor, _)| before.shortages.contains_key(*executor)) {
             if !self.warned.contains_key(executor) {
                 self.warned.insert(executor.clone(), Instant::now());
-                let setting = if *lack == Waiting::Slots { "--slots" } else { "--memory-budget" };
-                let queue = self.queue.name();
-                tracing::warn!(queue, executor, "due tasks wait, as the executor has used its share of {setting}");
+                let why = match lack {
+                    Waiting::Slots => "the executor has used its share of --slots",
+                    Waiting::Database => "the executor's database cannot be used",
+                    Waiting::Pool => "the executor has used all the connections in its database's pool",
+                    _ => "the executor has used its share of --memory-budget",
+                };
+                tracing::warn!(queue = self.queue.name(), executor, "due tasks wait, as {why}");
             }
         }
     }

@@ -9,7 +9,7 @@ use super::change::{Expected, Request};
 use super::list::Index;
 use super::script::script;
 use super::{BATCH_TASKS, Change, Cursor, Filter, Queue, Result};
-use crate::task::{Invalid, Key, State, Task};
+use crate::task::{Invalid, State, Task};
 
 /// The lines come before the due sets. Taking a group's front from the due set brings its next task there, perhaps to
 /// a place that has been passed; and by then that task has been dealt with.
@@ -103,14 +103,13 @@ impl Queue {
         if tasks.is_empty() {
             return Ok(0);
         }
-        let keys: Vec<Option<Key>> = tasks.iter().map(|task| Key::parse(task.idempotency_key.as_ref()?)).collect();
         let mut call = match change {
             BulkChange::Retry => script!(Drain, "retry"),
             BulkChange::Delete => script!(Drain, "delete"),
         };
-        let expected = tasks.iter().zip(&keys).map(|(task, key)| {
+        let expected = tasks.iter().map(|task| {
             call.executor(&task.executor);
-            let key = key.as_ref().map(|key| call.bytes(&key.0));
+            let key = task.key.as_ref().map(|key| call.bytes(&key.0));
             Expected { key, state: task.state, finished: task.finished_ms.unwrap_or(0) }
         });
         let ids = tasks.iter().map(|task| task.id.as_str()).collect();

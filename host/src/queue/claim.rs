@@ -72,6 +72,10 @@ pub struct Opened {
     pub marker: Option<Marker>,
     /// Its last attempt lost a conflict, so this one reserves the state that it reads.
     pub reserves_state: bool,
+    /// The generation of its receipt.
+    pub generation: u32,
+    /// An earlier attempt's SQL may have committed, so no guest may start until that is known.
+    pub is_in_doubt: bool,
 }
 
 impl Claimed {
@@ -97,7 +101,7 @@ impl Claimed {
                 id: self.id,
                 queue: queue.clone(),
                 executor: executor.clone(),
-                key: spec.key,
+                key: spec.idempotency_key,
                 param,
                 group: spec.group.map(str::to_owned),
                 message,
@@ -111,6 +115,8 @@ impl Claimed {
                 expires_ms: spec.expires_ms().filter(|_| !status.admitted && status.lost == 0),
                 marker: marker.filter(|_| !status.admitted),
                 reserves_state: status.lane() == Some(Waiting::Conflict),
+                generation: status.generation,
+                is_in_doubt: status.committing,
             })
         };
         (label, open())

@@ -161,12 +161,30 @@ impl DueCron {
     }
 
     /// The crons of a batch share its room equally, so that one with a long backlog holds up no other.
-    fn plan_occurrences(&self, now_ms: u64, uptimes: &[Uptime], sharers: usize) -> Result<Plan<'_>, Invalid> {
+    fn plan_occurrences(
+        &self,
+        queue: &str,
+        now_ms: u64,
+        uptimes: &[Uptime],
+        sharers: usize,
+    ) -> Result<Plan<'_>, Invalid> {
         let cron = read_definition(&self.name(), &self.definition)?;
-        let (timetable, task, param_bytes) = (cron.timetable()?, cron.task(), cron.param.get().len());
+        let (timetable, mut task, param_bytes) = (cron.timetable()?, cron.task(), cron.param.get().len());
         let most = ((BATCH_BYTES / param_bytes).min(BATCH_TASKS) / sharers).max(1);
         let firing = timetable.due(cron.missed, self.next_ms().unwrap_or(now_ms), now_ms, uptimes, most);
-        let headers = firing.times.iter().map(|_| record::header(&task, Key::next(), param_bytes, None)).collect();
+        // An occurrence that a failover has made Redis forget is made again with the same idempotency key.
+        let origin = Key::derived(&[
+            b"cron",
+            queue.as_bytes(),
+            &self.name,
+            task.executor.as_bytes(),
+            task.param.get().as_bytes(),
+        ]);
+        let header = |at_ms: &u64| {
+            task.origin = Some(Key::derived(&[&origin.0, &at_ms.to_be_bytes()]));
+            record::header(&task, Key::next(), param_bytes, None)
+        };
+        let headers = firing.times.iter().map(header).collect();
         Ok(Plan { read: self, firing, task: Some(task), repeats: timetable.runs_through_repeats(now_ms), headers })
     }
 
@@ -211,7 +229,7 @@ impl Queue {
         for cron in &due.crons {
             match cron.set_ms {
                 Some(set_ms) => plans.push(cron.plan_rewinding(set_ms, stepped_to_ms)),
-                None => match cron.plan_occurrences(due.now_ms, &uptimes, due.crons.len()) {
+                None => match cron.plan_occurrences(self.name(), due.now_ms, &uptimes, due.crons.len()) {
                     Ok(plan) => plans.push(plan),
                     Err(why) => fired.failed.push((cron.name(), why)),
                 },

@@ -1,13 +1,14 @@
 //! What becomes of a claimed task.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::task::effects::Effects;
 
 #[derive(Debug, Clone)]
 pub enum Ending {
-    /// The guest was entered at this time on Redis's clock.
-    Ran { started_ms: u64, verdict: Verdict },
+    /// The guest was entered at this time on Redis's clock. Without `sql`, a task that is marked as committing stays so.
+    Ran { started_ms: u64, verdict: Verdict, sql: Option<Sql> },
     /// The task waits again at no cost: this long, or else in its old place.
     HandedBack { delay: Option<Duration> },
     /// It was not started in time, and is dead.
@@ -23,7 +24,7 @@ pub enum Ending {
 pub enum Verdict {
     Done {
         result: Option<String>,
-        commit: Option<Box<Commit>>,
+        commit: Option<Arc<Commit>>,
     },
     Retry {
         failure: Failure,
@@ -38,6 +39,16 @@ pub enum Verdict {
     Conflict {
         key: String,
     },
+}
+
+/// What is known of a task's SQL.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sql {
+    /// It has committed, with a receipt of this generation.
+    Committed { generation: u32 },
+    /// It has not, and no earlier attempt's can. The next attempt belongs to this generation.
+    NotCommitted { generation: u32 },
 }
 
 #[derive(Debug, Clone)]
@@ -55,14 +66,20 @@ pub struct Commit {
     pub stream_max_len: Option<u64>,
 }
 
+impl Commit {
+    /// As [`Ending::weight`].
+    pub fn weight(&self) -> (usize, usize) {
+        (1 + self.effects.operations(), self.effects.bytes)
+    }
+}
+
 impl Ending {
     /// What the ending adds to a script call: tasks' worth of work, and bytes.
     pub fn weight(&self) -> (usize, usize) {
         match self {
             Self::Ran { verdict: Verdict::Done { result, commit }, .. } => {
-                let effects = commit.as_ref().map(|commit| &commit.effects);
-                let bytes = result.as_ref().map_or(0, String::len) + effects.map_or(0, |effects| effects.bytes);
-                (1 + effects.map_or(0, Effects::operations), bytes)
+                let (tasks, bytes) = commit.as_ref().map_or((1, 0), |commit| commit.weight());
+                (tasks, bytes + result.as_ref().map_or(0, String::len))
             }
             // A failure is written back with up to nine others.
             Self::Ran { verdict: Verdict::Retry { failure, .. } | Verdict::Dead(failure), .. } => {

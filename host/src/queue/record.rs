@@ -1,8 +1,8 @@
 //! The stored form of a task, as docs/storage.md lays it out. Rust writes specs and Lua writes statuses.
 
 use bytes::{Buf, BufMut};
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::task::member::Member;
@@ -15,6 +15,14 @@ const IS_MEMBER: u8 = 2;
 const HAS_TRACEPARENT: u8 = 4;
 /// A MessagePack map of further fields. Scripts carry it along, and a release skips the fields that it does not know.
 const HAS_NAMED_FIELDS: u8 = 8;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct NamedFields {
+    /// The idempotency key, where that is not the task's own. `record.with_own_key` needs it to end the header.
+    #[serde(with = "serde_bytes")]
+    origin: Option<[u8; 16]>,
+}
 
 /// A large payload is stored apart, so that a batch of specs can be read without knowing their sizes. From about this
 /// size on, an entry of its own costs Redis less than passing it through Lua.
@@ -33,7 +41,8 @@ pub(super) fn header(task: &NewTask, key: Key, payload_bytes: usize, score: Opti
     header.put_u8(
         flag(has_options, HAS_OPTIONS)
             | flag(score.is_some(), IS_MEMBER)
-            | flag(task.traceparent.is_some(), HAS_TRACEPARENT),
+            | flag(task.traceparent.is_some(), HAS_TRACEPARENT)
+            | flag(task.origin.is_some(), HAS_NAMED_FIELDS),
     );
     header.put_slice(&key.0);
     put_text(&mut header, 1, &task.executor);
@@ -47,6 +56,11 @@ pub(super) fn header(task: &NewTask, key: Key, payload_bytes: usize, score: Opti
     }
     if let Some(traceparent) = &task.traceparent {
         put_text(&mut header, 1, traceparent);
+    }
+    if let Some(origin) = task.origin {
+        let fields = rmp_serde::to_vec_named(&NamedFields { origin: Some(origin.0) }).expect("plain data");
+        header.put_u16(fields.len() as u16);
+        header.extend(fields);
     }
     header
 }
@@ -64,6 +78,7 @@ fn get_text<'a>(bytes: &mut &'a [u8], length_bytes: usize) -> Option<&'a str> {
 pub(super) struct Spec<'a> {
     pub first_due_ms: u64,
     pub key: Key,
+    pub idempotency_key: Key,
     pub executor: &'a str,
     expires_after_ms: Option<u64>,
     pub group: Option<&'a str>,
@@ -94,13 +109,15 @@ impl<'a> Spec<'a> {
         };
         let score = if kind & IS_MEMBER == 0 { None } else { Some(bytes.try_get_f64().ok()?) };
         let traceparent = if kind & HAS_TRACEPARENT == 0 { None } else { Some(get_text(&mut bytes, 1)?) };
+        let mut named = NamedFields::default();
         if kind & HAS_NAMED_FIELDS != 0 {
             let length = bytes.try_get_u16().ok()?;
-            bytes.split_off(..length.into())?;
+            named = rmp_serde::from_slice(bytes.split_off(..length.into())?).ok()?;
         }
         Some(Self {
             first_due_ms,
             key,
+            idempotency_key: named.origin.map_or(key, Key),
             executor,
             expires_after_ms: nonzero(expires_ms),
             group: Some(group).filter(|group| !group.is_empty()),
@@ -133,7 +150,7 @@ impl<'a> Spec<'a> {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Status {
-    state: State,
+    pub state: State,
     _token: IgnoredAny,
     pub attempts: u32,
     pub lost: u32,
@@ -155,6 +172,8 @@ pub(super) struct Status {
     claim_digest: ByteBuf,
     error_in_failures: bool,
     failures_dropped: u32,
+    pub committing: bool,
+    pub generation: u32,
 }
 
 impl Status {
@@ -293,6 +312,7 @@ impl Record {
             admitted: status.admitted,
             lane: status.lane(),
             cancelling: status.cancelling,
+            committing: status.committing,
             replacement_waits: status.replaced,
             failures,
             failures_dropped: status.failures_dropped,
@@ -310,7 +330,7 @@ impl Record {
         task.first_due_ms = Some(spec.first_due_ms);
         task.expires_ms = spec.expires_ms();
         task.group = spec.group.map(str::to_owned);
-        task.idempotency_key = Some(spec.key.to_string());
+        (task.key, task.idempotency_key) = (Some(spec.key), Some(spec.idempotency_key.to_string()));
         match payload {
             Payload::Param(param) => task.param = json(param).unwrap_or_default(),
             Payload::Member(member) => {

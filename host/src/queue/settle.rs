@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::add::Prepared;
 use super::claim::Label;
 use super::commit::CommitRequest;
-use super::ending::{Commit, Ending, Failure, Verdict};
+use super::ending::{Commit, Ending, Failure, Sql, Verdict};
 use super::script::{Call, script};
 use super::{Queue, Result};
 use crate::task::time::millis;
@@ -53,6 +53,8 @@ pub enum Refusal {
     Conflict,
     /// An earlier task has reserved a key that the attempt wrote without reading. The same ending can commit later.
     Reserved,
+    /// A task whose commit is in doubt has reserved such a key, and may need this attempt's place to be resolved.
+    Blocked,
     /// An effect cannot be applied.
     Refused,
 }
@@ -105,6 +107,8 @@ struct Shape<'a> {
     error: Option<&'a str>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     logs: &'a [String],
+    #[serde(flatten)]
+    sql: Option<Sql>,
 }
 
 #[derive(Serialize, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -125,14 +129,14 @@ impl<'a> Shape<'a> {
         let bytes = (label.bytes + ending.result().map_or(0, str::len)).next_multiple_of(SIZE_STEP);
         let base = Self { bytes, made_id: label.has_made_id, ..Self::default() };
         let rejected = |state, error| Self { kind: Kind::Rejected, state: Some(state), error: Some(error), ..base };
-        let (started_ms, verdict) = match ending {
-            Ending::Ran { started_ms, verdict } => (started_ms, verdict),
+        let (started_ms, verdict, sql) = match ending {
+            Ending::Ran { started_ms, verdict, sql } => (started_ms, verdict, *sql),
             Ending::HandedBack { delay } => return Self { kind: Kind::Postponed, delay: delay.map(millis), ..base },
             Ending::Expired => return Self { kind: Kind::Expired, ..base },
             Ending::Unrunnable(reason) => return rejected(State::Dead, reason),
             Ending::Withdrawn(reason) => return rejected(State::Cancelled, reason),
         };
-        let ran = Self { started: Some(*started_ms), ..base };
+        let ran = Self { started: Some(*started_ms), sql, ..base };
         let failed = |kind, Failure { error, logs }: &'a Failure| Self {
             position: Some(position),
             kind,

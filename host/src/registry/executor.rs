@@ -61,7 +61,7 @@ impl Files {
         };
         let known = manifest.clone().unwrap_or_default();
         let component = known.component_path(dir, executor);
-        let secrets = [&*known].into_iter().chain(last).flat_map(|manifest| manifest.secrets.values());
+        let secrets = [&*known].into_iter().chain(last).flat_map(|manifest| manifest.sources());
         let secret_stamps =
             secrets.flat_map(|source| source.paths(dir)).map(|path| (path.clone(), Stamp::of(&path))).collect();
         Self {
@@ -217,7 +217,7 @@ impl Executor {
     /// A secret may be changed while the last good version serves. If it is now missing or bad, the old one stays.
     fn read_secrets_again(&mut self, Sources { dir, components, .. }: &Sources) {
         if let (Some(serving), Some(manifest)) = (&mut self.entry.serving, &self.last_manifest)
-            && !manifest.secrets.is_empty()
+            && manifest.sources().next().is_some()
             && let Ok(plugin) = Plugin::checked(&self.name, dir, manifest, serving.program.clone(), &components.sandbox)
         {
             *serving = plugin.into();

@@ -5,9 +5,11 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::Context;
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error};
 
+use super::databases::{self, Grant};
 use super::secrets::Source;
 use crate::sandbox::origins::Origin;
 use crate::task::check_name;
@@ -44,6 +46,7 @@ pub struct Manifest {
     pub keep_done: Option<Duration>,
     pub config: toml::Table,
     pub secrets: BTreeMap<String, Source>,
+    pub databases: BTreeMap<String, Grant>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -94,6 +97,7 @@ impl Default for Manifest {
             keep_done: None,
             config: toml::Table::new(),
             secrets: BTreeMap::new(),
+            databases: BTreeMap::new(),
         }
     }
 }
@@ -109,6 +113,7 @@ impl Manifest {
         if !text.trim().is_empty() {
             manifest.text = text.to_owned();
         }
+        databases::check(&manifest.databases).with_context(|| path.display().to_string())?;
         match manifest.config.keys().find(|key| NEVER_CONFIG.contains(&key.as_str())) {
             Some(key) => {
                 anyhow::bail!("{}: {key} is under [config], where it does nothing: move it above", path.display())
@@ -122,6 +127,11 @@ impl Manifest {
         doubtful
             .map(|key| format!("{key} is under [config], so only the guest reads it: if it is a limit, move it above"))
             .collect()
+    }
+
+    /// Where its secrets and its databases' URLs come from.
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.secrets.values().chain(self.databases.values().map(|grant| &grant.url))
     }
 
     pub fn component_path(&self, dir: &Path, executor: &str) -> PathBuf {

@@ -1,6 +1,7 @@
 //! The only user of notify: the plugins in a directory, kept loaded as its files change.
 
 mod components;
+mod databases;
 mod executor;
 mod last_good;
 mod manifest;

@@ -8,12 +8,12 @@ use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 
 use super::manifest::{DEFAULT_MAX_BACKOFF, Delivery, Manifest};
-use super::{components, secrets};
+use super::{components, databases, secrets};
 use crate::sandbox::{self, IdleInstances, Policy, Program, Report, Sandbox};
 use crate::task::attempt::Attempt;
 use crate::task::check_name;
 use crate::task::limits::Limits;
-use crate::task::report::PluginReport;
+use crate::task::report::{PluginReport, Waiting};
 
 pub struct Plugin {
     pub executor: Arc<str>,
@@ -81,6 +81,7 @@ impl Plugin {
             allow_http: manifest.allow_http.iter().map(|origin| origin.0.clone()).collect(),
             allow_schedule: manifest.allow_schedule.clone(),
             allow_publish: manifest.allow_publish.clone(),
+            databases: databases::read(&manifest.databases, dir, manifest.timeout)?,
         };
         let at_most_once = manifest.delivery == Delivery::AtMostOnce;
         Ok(Self {
@@ -123,6 +124,7 @@ impl Plugin {
     pub fn check_files(manifest: &Path, component: &Path, sandbox: &Sandbox) -> anyhow::Result<String> {
         let mut manifest = if manifest.exists() { Manifest::read(manifest)? } else { Manifest::default() };
         manifest.secrets.clear();
+        manifest.databases.clear();
         let program = components::compile(component, sandbox)?;
         Ok(Self::new("", Path::new(""), &manifest, program.into())?.program.digest_hex())
     }
@@ -131,11 +133,20 @@ impl Plugin {
         sandbox.run(&self.program, &self.policy, &self.idle, attempt, context).await
     }
 
+    /// Why its tasks could not start now for want of a connection.
+    pub fn database_shortage(&self) -> Option<Waiting> {
+        self.policy.databases.iter().find_map(|database| database.shortage())
+    }
+
     pub fn report(&self) -> PluginReport {
         let policy = &self.policy;
         let grants = (policy.allow_http.iter().map(|origin| format!("reach {origin}")))
             .chain(policy.allow_schedule.iter().map(|executor| format!("schedule {executor}")))
             .chain(policy.allow_publish.iter().map(|stream| format!("publish {stream}")))
+            .chain(policy.databases.iter().map(|database| {
+                let verb = if database.read_only { "read" } else { "write" };
+                format!("{verb} database {} ({})", database.name, database.address.dialect().as_str())
+            }))
             .chain(self.secret_names.iter().map(|name| format!("secret {name}")));
         PluginReport {
             executor: self.executor.to_string(),

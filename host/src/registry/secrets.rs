@@ -36,6 +36,18 @@ impl<'de> Deserialize<'de> for Source {
 }
 
 impl Source {
+    /// `None` for a directory, which has many.
+    pub fn read_value(&self, base: &Path) -> Option<anyhow::Result<String>> {
+        match self {
+            Self::Env(variable) => {
+                let value = std::env::var(variable).ok().filter(|value| !value.is_empty());
+                Some(value.ok_or_else(|| anyhow!("the variable {variable} is not set")))
+            }
+            Self::File(path) => Some(read_file(&base.join(path))),
+            Self::Dir(_) => None,
+        }
+    }
+
     /// The paths whose change is a change of the secret.
     pub fn paths(&self, base: &Path) -> Vec<PathBuf> {
         match self {
@@ -61,11 +73,9 @@ pub fn read(sources: &BTreeMap<String, Source>, base: &Path) -> anyhow::Result<S
     for (name, source) in sources {
         let mut read_one = || {
             match source {
-                Source::Env(variable) => {
-                    let value = std::env::var(variable).ok().filter(|value| !value.is_empty());
-                    values.insert(name.clone(), value.ok_or_else(|| anyhow!("the variable {variable} is not set"))?);
+                Source::Env(_) | Source::File(_) => {
+                    values.extend(source.read_value(base).transpose()?.map(|value| (name.clone(), value)));
                 }
-                Source::File(path) => _ = values.insert(name.clone(), read_file(&base.join(path))?),
                 Source::Dir(path) => {
                     let dir = base.join(path);
                     for file in files_in(&dir).with_context(|| dir.display().to_string())? {

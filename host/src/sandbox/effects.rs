@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
+use super::Policy;
 use super::bindings::ondue::executor::{follow_ups, state, streams};
 use super::guest::{Current, Guest};
 use super::stop::Stop;
@@ -86,8 +87,11 @@ impl Ledger {
     }
 
     /// Each key ends up with one write, which stands for all that the attempt did to it.
-    fn write(&mut self, key: String, write: Write) -> Result<(), Invalid> {
+    pub fn write(&mut self, key: String, write: Write) -> Result<(), Invalid> {
         task::check_length("state key", key.len(), MAX_ID_BYTES)?;
+        if let Write::Set { ttl: Some(ttl), .. } = write {
+            check_duration(ttl)?;
+        }
         let earlier = self.effects.writes.get(&key);
         let write = match (earlier, write) {
             (Some(Write::Increment(earlier)), Write::Increment(by)) => {
@@ -104,6 +108,37 @@ impl Ledger {
         self.make_room(operations, size(&write).saturating_sub(freed))?;
         self.effects.bytes -= freed.saturating_sub(size(&write));
         self.effects.writes.insert(key, write);
+        Ok(())
+    }
+
+    pub fn schedule(&mut self, policy: &Policy, new: NewTask) -> Result<(), Invalid> {
+        check_grant(&policy.allow_schedule, &new.executor, "allow_schedule")?;
+        new.check()?;
+        self.make_room(1, new.param.get().len())?;
+        self.effects.follow_ups.push(FollowUp::Schedule(new));
+        Ok(())
+    }
+
+    pub fn cancel(&mut self, policy: &Policy, id: String) -> Result<(), Invalid> {
+        if policy.allow_schedule.is_empty() {
+            return Err(Invalid(
+                "cancelling is not granted: add the task's executor to allow_schedule in the manifest".into(),
+            ));
+        }
+        task::check_id(&id)?;
+        self.make_room(1, id.len())?;
+        self.effects.follow_ups.push(FollowUp::Cancel(id));
+        Ok(())
+    }
+
+    pub fn publish(&mut self, policy: &Policy, message: StreamMessage) -> Result<(), Invalid> {
+        let StreamMessage { stream, fields } = &message;
+        check_grant(&policy.allow_publish, stream, "allow_publish")?;
+        if !(1..=MOST_FIELDS).contains(&fields.len()) {
+            return Err(Invalid(format!("a message needs 1 to {MOST_FIELDS} fields, not {}", fields.len())));
+        }
+        self.make_room(1, fields.iter().map(|(name, value)| name.len() + value.len()).sum())?;
+        self.effects.messages.push(message);
         Ok(())
     }
 }
@@ -140,9 +175,7 @@ impl state::Host for Guest {
     }
 
     fn set(&mut self, key: String, value: String, ttl_ms: Option<u64>) -> Result<(), String> {
-        let ttl = ttl_ms.map(Duration::from_millis);
-        let checked = ttl.map_or(Ok(()), check_duration);
-        let written = checked.and_then(|()| self.current.ledger.write(key, Write::Set { value, ttl }));
+        let written = self.current.ledger.write(key, Write::Set { value, ttl: ttl_ms.map(Duration::from_millis) });
         self.answer(written)
     }
 
@@ -158,7 +191,6 @@ impl state::Host for Guest {
 impl follow_ups::Host for Guest {
     fn schedule(&mut self, wanted: follow_ups::FollowUp) -> Result<(), String> {
         let schedule = || {
-            check_grant(&self.policy.allow_schedule, &wanted.executor, "allow_schedule")?;
             let mut new = NewTask::raw(wanted.executor, task::json("param", wanted.param)?);
             new.when = match wanted.due {
                 follow_ups::Due::InMs(ms) => When::In(Duration::from_millis(ms)),
@@ -166,34 +198,20 @@ impl follow_ups::Host for Guest {
             };
             (new.id, new.group, new.expires) = (wanted.id, wanted.group, wanted.expires_ms.map(Duration::from_millis));
             new.traceparent = self.current.attempt.traceparent.clone();
-            new.check()?;
-            self.current.ledger.make_room(1, new.param.get().len())?;
-            self.current.ledger.effects.follow_ups.push(FollowUp::Schedule(new));
-            Ok(())
+            self.current.ledger.schedule(&self.policy, new)
         };
         let scheduled = schedule();
         self.answer(scheduled)
     }
 
     fn cancel(&mut self, id: String) -> Result<(), String> {
-        if self.policy.allow_schedule.is_empty() {
-            return Err("cancelling is not granted: add the task's executor to allow_schedule in the manifest".into());
-        }
-        task::check_id(&id).and_then(|()| self.current.ledger.make_room(1, id.len())).map_err(|error| error.0)?;
-        self.current.ledger.effects.follow_ups.push(FollowUp::Cancel(id));
-        Ok(())
+        self.current.ledger.cancel(&self.policy, id).map_err(|error| error.0)
     }
 }
 
 impl streams::Host for Guest {
     fn publish(&mut self, stream: String, fields: Vec<(String, String)>) -> Result<(), String> {
-        check_grant(&self.policy.allow_publish, &stream, "allow_publish").map_err(|error| error.0)?;
-        if !(1..=MOST_FIELDS).contains(&fields.len()) {
-            return Err(format!("a message needs 1 to {MOST_FIELDS} fields, not {}", fields.len()));
-        }
-        let bytes = fields.iter().map(|(name, value)| name.len() + value.len()).sum();
-        self.current.ledger.make_room(1, bytes).map_err(|error| error.0)?;
-        self.current.ledger.effects.messages.push(StreamMessage { stream, fields });
-        self.answer(Ok(()))
+        let published = self.current.ledger.publish(&self.policy, StreamMessage { stream, fields });
+        self.answer(published)
     }
 }

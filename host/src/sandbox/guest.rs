@@ -12,6 +12,7 @@ use super::effects::Ledger;
 use super::limiter::Limiter;
 use super::output::{Output, Pipe, Stream};
 use super::{Policy, http};
+use crate::database::Transactions;
 use crate::task::attempt::Attempt;
 
 /// Host objects that a guest holds at once: streams, pollables, headers and bodies.
@@ -39,6 +40,7 @@ pub struct Current {
     pub deadline_ms: u64,
     pub limiter: Limiter,
     pub ledger: Ledger,
+    pub transactions: Transactions,
     pub http: http::Outbound,
     pub waiting_for_cpu: Arc<AtomicUsize>,
     pub input_bytes: usize,

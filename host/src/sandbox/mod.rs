@@ -11,10 +11,12 @@ mod guest;
 mod http;
 mod limiter;
 pub mod origins;
+pub mod outcome;
 mod output;
 mod program;
 mod run;
 pub mod secrets;
+mod sql;
 pub mod stop;
 mod ticker;
 
@@ -25,16 +27,19 @@ use std::time::Duration;
 
 use wasmtime::component::Linker;
 
+use crate::database::Database;
+
 pub use cache::private_dir;
 pub use effects::{NoState, StateRead, StateReader};
 pub use program::{MAX_COMPONENT_BYTES, Program};
 pub use run::{Context, IdleInstances, REASON_BYTES, Report};
+pub use sql::interruption;
 
 mod bindings {
     wasmtime::component::bindgen!({
         path: "wit",
         world: "executor",
-        imports: { "ondue:executor/state.get": async },
+        imports: { "ondue:executor/state.get": async, "ondue:executor/sql.execute": async | trappable },
         exports: { default: async },
     });
 }
@@ -52,6 +57,7 @@ pub struct Policy {
     pub allow_http: Vec<origins::Origin>,
     pub allow_schedule: Vec<String>,
     pub allow_publish: Vec<String>,
+    pub databases: Vec<Arc<Database>>,
 }
 
 pub struct Sandbox {

@@ -17,6 +17,7 @@ use super::limiter::Limiter;
 use super::output::Output;
 use super::stop::Stop;
 use super::{Policy, Program, Sandbox, http};
+use crate::database::Transactions;
 use crate::task::attempt::{Attempt, End, Outcome};
 use crate::task::effects::Effects;
 use crate::task::time::{LONGEST, millis};
@@ -35,6 +36,7 @@ pub struct Context {
     pub stop: Arc<Stop>,
     pub charge: Charge,
     pub state: Arc<dyn StateReader>,
+    pub transactions: Transactions,
     /// Counts the caller's guests that have used up a turn and want another.
     pub waiting_for_cpu: Arc<AtomicUsize>,
     pub now_ms: u64,
@@ -44,7 +46,8 @@ impl Context {
     /// For a run outside any daemon's budget, which nothing else can stop.
     pub fn alone(state: Arc<dyn StateReader>, now_ms: u64) -> Self {
         let charge = Budget::new(1, usize::MAX / 4).share().occupy_slot();
-        Self { stop: Arc::default(), charge, state, waiting_for_cpu: Arc::default(), now_ms }
+        let (stop, transactions, waiting_for_cpu) = Default::default();
+        Self { stop, charge, state, transactions, waiting_for_cpu, now_ms }
     }
 }
 
@@ -52,6 +55,8 @@ pub struct Report {
     pub end: End,
     /// Empty unless the guest returned done.
     pub effects: Effects,
+    /// They are still open, and the caller must end them.
+    pub transactions: Transactions,
     /// The last lines of output.
     pub logs: Vec<String>,
     pub memory: usize,
@@ -59,7 +64,7 @@ pub struct Report {
 
 impl Report {
     pub fn of(end: End) -> Self {
-        Self { end, effects: Effects::default(), logs: Vec::new(), memory: 0 }
+        Self { end, effects: Effects::default(), transactions: Transactions::default(), logs: Vec::new(), memory: 0 }
     }
 }
 
@@ -152,12 +157,13 @@ impl Sandbox {
 
         let effects = std::mem::take(&mut guest.current.ledger.effects);
         let effects = if matches!(end, End::Returned(Outcome::Done(_))) { effects } else { Effects::default() };
+        let transactions = std::mem::take(&mut guest.current.transactions);
         let memory = guest.current.limiter.bytes;
         guest.current.limiter.charge.share().note_peak(memory + guest.current.limiter.host_bytes);
         if matches!(end, End::Returned(_)) && instance.tasks_served < policy.reuse {
             idle.put(instance);
         }
-        Report { end, effects, logs, memory }
+        Report { end, effects, transactions, logs, memory }
     }
 
     /// Every store is made here.
@@ -199,6 +205,7 @@ impl Sandbox {
                 stop: context.stop,
             },
             ledger: Ledger::new(context.state),
+            transactions: context.transactions,
             waiting_for_cpu: context.waiting_for_cpu,
             input_bytes,
         };

@@ -40,6 +40,10 @@ pub enum Interruption {
     Cancelled,
     Shutdown,
     MemoryBudget,
+    /// An outage cut its transaction short.
+    Database,
+    /// Its transaction lost a deadlock, or could not be serialized.
+    Contention,
 }
 
 /// Every way in which an attempt can end.
@@ -57,4 +61,6 @@ pub enum End {
     },
     /// The daemon could not make an instance, through no fault of the task's.
     NoInstance,
+    /// The guest was done, and it is not known whether its SQL has committed.
+    InDoubt,
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::NewTask;
+use super::{Key, NewTask};
 
 #[derive(Debug, Clone, Default)]
 pub struct Effects {
@@ -45,6 +45,27 @@ pub enum FollowUp {
 impl Effects {
     pub fn is_empty(&self) -> bool {
         self.reads.is_empty() && self.writes.is_empty() && self.messages.is_empty() && self.follow_ups.is_empty()
+    }
+
+    /// Gives each follow-up task a key by which it is recognized if a failover makes its parent run again. A task that
+    /// is asked for differently then is another task, so the key also covers what was asked.
+    pub fn derive_keys(&mut self, parent: Key, generation: u32) {
+        for (position, follow_up) in (0_u32..).zip(&mut self.follow_ups) {
+            if let FollowUp::Schedule(new) = follow_up {
+                let (executor, id, param) = (&new.executor, new.id.as_deref().unwrap_or_default(), new.param.get());
+                let (generation, position) = (generation.to_be_bytes(), position.to_be_bytes());
+                let asked = [executor, id, param].map(str::as_bytes);
+                new.origin = Some(Key::derived(&[
+                    b"follow-up",
+                    &parent.0,
+                    &generation,
+                    &position,
+                    asked[0],
+                    asked[1],
+                    asked[2],
+                ]));
+            }
+        }
     }
 
     /// How many commands the commit takes, roughly.

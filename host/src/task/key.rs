@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::{LazyLock, Mutex};
 
+use sha2::{Digest, Sha256};
+
 /// Crockford's alphabet sorts as its values do.
 static BASE32: LazyLock<data_encoding::Encoding> = LazyLock::new(|| {
     let mut specification = data_encoding::Specification::new();
@@ -10,7 +12,7 @@ static BASE32: LazyLock<data_encoding::Encoding> = LazyLock::new(|| {
     specification.encoding().expect("32 distinct symbols")
 });
 
-/// A task's idempotency key, and its id when the producer gives none.
+/// A task's id when the producer gives none, and its idempotency key unless that is derived from its origin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub [u8; 16]);
 
@@ -28,6 +30,16 @@ impl Key {
 
     pub fn parse(text: &str) -> Option<Self> {
         BASE32.decode(text.as_bytes()).ok()?.try_into().ok().map(Self)
+    }
+
+    /// The same for the same parts, so that a task which is made again from its origin has the key that it had.
+    pub fn derived(parts: &[&[u8]]) -> Self {
+        let mut hash = Sha256::new();
+        for part in parts {
+            hash.update((part.len() as u64).to_be_bytes());
+            hash.update(part);
+        }
+        Self(*hash.finalize().first_chunk().expect("32 bytes"))
     }
 
     /// For tokens and request ids.

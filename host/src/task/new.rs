@@ -5,7 +5,9 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 
 use super::time::{LAST_MS, check_duration};
-use super::{Invalid, MAX_ID_BYTES, MAX_JSON_BYTES, check_id, check_length, check_name, check_new_id, traceparent};
+use super::{
+    Invalid, Key, MAX_ID_BYTES, MAX_JSON_BYTES, check_id, check_length, check_name, check_new_id, traceparent,
+};
 
 /// When a task falls due, by Redis's clock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,6 +65,8 @@ pub struct NewTask {
     pub expires: Option<Duration>,
     pub replace: bool,
     pub traceparent: Option<String>,
+    /// Its idempotency key, if it comes from something that may make it again.
+    pub(crate) origin: Option<Key>,
 }
 
 impl NewTask {
@@ -85,6 +89,7 @@ impl NewTask {
             expires: None,
             replace: false,
             traceparent: None,
+            origin: None,
         }
     }
 

@@ -91,10 +91,15 @@ pub struct Task {
     pub digest: Option<String>,
     /// A running task that will be cancelled once its guest has stopped.
     pub cancelling: bool,
+    /// Its SQL is committing, or has committed, and the task has yet to be settled from that. It cannot be cancelled.
+    pub committing: bool,
     /// A running task whose replacement waits for this attempt to end.
     pub replacement_waits: bool,
     /// The history has dropped this task. Only its state and when it finished are known, and its id is still taken.
     pub details_dropped: bool,
+    /// What tells it from any other task with its id.
+    #[serde(skip)]
+    pub(crate) key: Option<super::Key>,
     /// It has started once or was retried by hand, so it can no longer expire or be refused.
     #[serde(skip)]
     pub(crate) admitted: bool,

@@ -72,11 +72,22 @@ impl Admission {
 
     /// Whether a job must go through [`mark`](Self::mark) just before its guest starts.
     pub fn needs_mark(job: &Job) -> bool {
-        job.lease.plugin.limits.at_most_once
+        job.lease.plugin.limits.at_most_once && !job.opened.is_in_doubt
     }
 
     /// Returns the jobs that must now start without delay, and hands the others back, which clears any mark.
-    pub async fn mark(&self, jobs: Vec<Job>) -> Vec<Job> {
+    pub async fn mark(&self, unchecked: Vec<Job>) -> Vec<Job> {
+        let mut jobs = Vec::new();
+        for mut job in unchecked {
+            // A connection may have died while it was idle, and such a task cannot start again on another.
+            match job.transactions.are_alive().await {
+                true => jobs.push(job),
+                false => job.end_unstarted(Ending::HandedBack { delay: None }),
+            }
+        }
+        if jobs.is_empty() {
+            return jobs;
+        }
         let owners: Vec<_> = jobs.iter().map(|job| (job.id(), &*job.lease.token)).collect();
         let marks = self.queue.mark_starts(&owners).await.inspect_err(|error| {
             tracing::warn!(queue = self.queue.name(), "cannot mark at-most-once tasks, so they wait: {error}");

@@ -8,7 +8,6 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc;
 
-use super::admission::Ticket;
 use super::intake::Delivery;
 use super::job::Job;
 use super::lease::{Lease, Leased};
@@ -31,6 +30,8 @@ pub(super) const MOST_CALLS_AT_ONCE: usize = 2;
 const FAR: Duration = Duration::from_micros(400);
 /// Each executor in a call costs Redis as much as several tasks, so this many cost about as much as a batch.
 const MOST_OFFERS: usize = 32;
+/// Nothing announces that a database is back.
+const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) struct Claimer {
     worker: Arc<Worker>,
@@ -97,7 +98,7 @@ impl Claimer {
                 Some(news) = news.recv(), if may_ask => self.hear(news),
                 Some(members) = deliveries.recv(), if may_ask => delivery = Some(members),
                 () = worker.clock.approach(next_ms), if may_ask => {}
-                () = room_made, if may_ask && lacks_room => {}
+                _ = tokio::time::timeout(LOOK_FOR_ROOM_EVERY, room_made), if may_ask && lacks_room => {}
             }
         }
     }
@@ -172,9 +173,10 @@ impl Claimer {
 
     fn offer(&self, plugin: Arc<Plugin>, list: List, most: usize, room: usize) -> Option<Offer> {
         let runner = self.host.runners.of(&plugin.executor);
-        let wanted = runner.appetite(most);
-        if wanted == 0 {
-            self.note_shortage(&plugin.executor, None);
+        let (wanted, lack) = (runner.appetite(most), plugin.database_shortage());
+        if wanted == 0 || lack.is_some() {
+            let is_pool_full = plugin.policy.databases.iter().any(|database| database.is_full());
+            self.note_shortage(&plugin.executor, lack.or(is_pool_full.then_some(Waiting::Pool)));
             return None;
         }
         // An at-most-once guest cannot be stopped and run again, so it gets all the memory that it may use.
@@ -272,7 +274,8 @@ impl Claimer {
             let lease = lease.clone();
             match opened {
                 Ok(opened) => {
-                    jobs.push(Job { lease, index, opened, ticket: Ticket::default(), charge: room.take_one() })
+                    let (ticket, transactions) = Default::default();
+                    jobs.push(Job { lease, index, opened, ticket, charge: room.take_one(), transactions });
                 }
                 Err(damage) => Ended::unstarted(lease, index, Ending::Unrunnable(damage.0)).send(),
             }

@@ -10,9 +10,11 @@ use futures_util::FutureExt;
 use super::admission::Ticket;
 use super::lease::Lease;
 use super::settler::Ended;
+use super::sql_commit::{Conclusion, Running};
 use super::{policy, trace};
+use crate::database::Transactions;
 use crate::queue::claim::Opened;
-use crate::queue::ending::{Commit, Ending};
+use crate::queue::ending::Ending;
 use crate::queue::{Queue, persist};
 use crate::sandbox::budget::Charge;
 use crate::sandbox::{self, Report, Sandbox, StateReader};
@@ -25,7 +27,12 @@ pub(super) struct Job {
     pub opened: Opened,
     pub ticket: Ticket,
     pub charge: Charge,
+    /// It gets these as it leaves the run queue.
+    pub transactions: Transactions,
 }
+
+const NO_DATABASE: &str = "its SQL may have committed, and the manifest no longer has a writable database in which to find \
+                           out: restore that, and retry the task";
 
 impl Job {
     pub fn id(&self) -> &str {
@@ -47,14 +54,24 @@ impl Job {
         (is_too_late || is_stopped).then_some(Ending::HandedBack { delay: None })
     }
 
+    /// Takes a connection to each of its databases. False if it must wait for one.
+    pub fn connect(&mut self) -> bool {
+        Transactions::try_take(&self.lease.plugin.policy.databases).map(|taken| self.transactions = taken).is_some()
+    }
+
     pub fn end_unstarted(self, ending: Ending) {
         Ended::unstarted(self.lease, self.index, ending).send();
     }
 
     /// Enters the guest at its first poll. `waiting_for_cpu` counts the guests of the calling loop.
     pub async fn run(self, sandbox: &Sandbox, began: Instant, waiting_for_cpu: Arc<AtomicUsize>) {
-        let Self { lease, index, opened: Opened { mut attempt, reserves_state, .. }, ticket, charge } = self;
+        if self.opened.is_in_doubt {
+            return Box::pin(self.resolve()).await;
+        }
+        let Self { lease, index, opened, ticket, charge, transactions } = self;
+        let Opened { mut attempt, reserves_state, generation, .. } = opened;
         let (worker, plugin, number) = (&lease.worker, &lease.plugin, attempt.number);
+        let running = Running { lease: &lease, index, key: attempt.key, generation };
         let started_us = worker.clock.us_at(began);
         let lateness = Duration::from_micros(started_us.saturating_sub(attempt.due_ms * 1000));
         let span = trace::begin(&mut attempt);
@@ -63,24 +80,38 @@ impl Job {
             stop: lease.tasks[index].stop.clone(),
             charge,
             state: Arc::new(StateOfAttempt { lease: lease.clone(), index, reserves: reserves_state }),
+            transactions,
             waiting_for_cpu,
             now_ms: started_us / 1000,
         };
         // A guest that finds a bug in the host must harm only its own task.
         let report = AssertUnwindSafe(plugin.run(sandbox, attempt, context)).catch_unwind().await;
-        let Report { end, effects, logs, .. } =
+        let Report { end, effects, transactions, logs, .. } =
             report.unwrap_or_else(|_| Report::of(End::Trapped("the daemon panicked while it ran the guest".into())));
+        let Conclusion { end, commit, sql } = running.conclude(end, effects, transactions).await;
         lease.runner.metrics.attempt(&end, lateness, began.elapsed());
         trace::end(span, &end);
 
-        let commit = (!effects.is_empty()).then(|| {
-            let allow_schedule = plugin.policy.allow_schedule.clone();
-            Box::new(Commit { effects, allow_schedule, stream_max_len: plugin.stream_max_len })
-        });
-        let ran = policy::Ran { started_ms: started_us / 1000, number, logs, commit };
+        let ran = policy::Ran { started_ms: started_us / 1000, number, logs, commit, sql };
         let ending = policy::decide(end, ran, &plugin.retries, rand::random());
         let has_followers = lease.runner.has_followers();
         Ended { lease, index, attempt: Some(number), ending, ticket, has_followers, slot: None }.send();
+    }
+
+    /// Finds out whether an earlier attempt has committed, in place of making another.
+    async fn resolve(mut self) {
+        let Some(mut transaction) = self.transactions.take_writable() else {
+            // The runner counts it as started.
+            self.lease.unstarted.fetch_add(1, SeqCst);
+            return self.end_unstarted(Ending::Unrunnable(NO_DATABASE.into()));
+        };
+        let Self { lease, index, opened: Opened { attempt, generation, .. }, ticket, .. } = self;
+        let running = Running { lease: &lease, index, key: attempt.key, generation };
+        let Conclusion { end, commit, sql } = running.resolve(&mut transaction).await;
+        let (started_ms, number) = (lease.worker.clock.now_ms(), attempt.number);
+        let ran = policy::Ran { started_ms, number, logs: Vec::new(), commit, sql };
+        let ending = policy::decide(end, ran, &lease.plugin.retries, rand::random());
+        Ended { lease, index, attempt: Some(number), ending, ticket, has_followers: false, slot: None }.send();
     }
 }
 

@@ -4,10 +4,13 @@
 //! watcher --> intake                          renewer, recaller
 //!    \           \                                   |
 //!     `-----> claimer --> admission --> runner --> settler
+//!                                        |
+//!                                    committer
 //! ```
 
 pub mod admission;
 mod claimer;
+mod committer;
 mod finish_log;
 mod health;
 mod intake;
@@ -21,6 +24,7 @@ mod renewer;
 pub mod runner;
 mod scheduler;
 mod settler;
+mod sql_commit;
 pub mod trace;
 mod watcher;
 
@@ -77,6 +81,7 @@ pub struct Worker {
     /// For calls from the guests' threads, which must not queue ahead of claims and renewals.
     guests_queue: Queue,
     admission: Admission,
+    committer: mpsc::UnboundedSender<committer::Request>,
     holds: watch::Sender<Holds>,
     leases: Leases,
     health: Health,
@@ -103,7 +108,10 @@ impl Worker {
             }
         });
         let guests_queue = queue.on_own_connection(None);
+        let (committer, commits) = mpsc::unbounded_channel();
+        loops.spawn(committer::run(queue.on_own_connection(None), commits));
         let worker = Arc::new(Self {
+            committer,
             name: queue.name().into(),
             admission: Admission::new(&guests_queue, settings.admission),
             guests_queue,

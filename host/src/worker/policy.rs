@@ -1,15 +1,23 @@
 //! What becomes of a task after an attempt, as a pure function.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::queue::ending::{Commit, Ending, Failure, Verdict};
+use crate::queue::ending::{Commit, Ending, Failure, Sql, Verdict};
+use crate::queue::settle::{Refusal, Rejection};
 use crate::registry::Retries;
+use crate::sandbox::REASON_BYTES;
+use crate::sandbox::secrets::Secrets;
 use crate::task::attempt::{End, Interruption, Outcome};
 
 /// Lets the guests that stay finish before one that was stopped for memory competes with them again.
 const AFTER_EVICTION: Duration = Duration::from_millis(250);
 /// Keeps a task for which no instance could be made from coming straight back.
 const AFTER_NO_INSTANCE: Duration = Duration::from_millis(100);
+/// The same for one whose transaction was cut short. While its database is down, it is not claimed anyway.
+const AFTER_OUTAGE: Duration = Duration::from_millis(250);
+/// The most that the loser of a deadlock waits. The waits differ, so that losers do not meet again.
+const AFTER_CONTENTION: Duration = Duration::from_millis(50);
 
 /// What an attempt leaves besides its end.
 #[derive(Debug, Default)]
@@ -18,11 +26,12 @@ pub struct Ran {
     /// The attempt's number, from 1.
     pub number: u32,
     pub logs: Vec<String>,
-    pub commit: Option<Box<Commit>>,
+    pub commit: Option<Arc<Commit>>,
+    pub sql: Option<Sql>,
 }
 
 /// `jitter` is random, from 0 to 1.
-pub fn decide(end: End, Ran { started_ms, number, logs, commit }: Ran, retries: &Retries, jitter: f64) -> Ending {
+pub fn decide(end: End, Ran { started_ms, number, logs, commit, sql }: Ran, retries: &Retries, jitter: f64) -> Ending {
     let failed = |error: String, after: Option<Duration>, may_retry: bool| {
         let failure = Failure { error, logs };
         if !may_retry || number >= retries.attempts {
@@ -30,6 +39,7 @@ pub fn decide(end: End, Ran { started_ms, number, logs, commit }: Ran, retries: 
         }
         Verdict::Retry { failure, delay: after.unwrap_or_else(|| backoff(retries, number, jitter)) }
     };
+    let has_committed = matches!(sql, Some(Sql::Committed { .. }));
     let verdict = match end {
         End::NoInstance => return Ending::HandedBack { delay: Some(AFTER_NO_INSTANCE) },
         End::Returned(Outcome::Done(result)) => Verdict::Done { result, commit },
@@ -40,6 +50,12 @@ pub fn decide(end: End, Ran { started_ms, number, logs, commit }: Ran, retries: 
         End::Returned(Outcome::Snooze(delay)) => Verdict::Postponed { delay: Some(delay) },
         // Redis has decided these two already, and takes no notice of the verdict.
         End::Interrupted(Interruption::LeaseLost | Interruption::Cancelled) => Verdict::Postponed { delay: None },
+        // These will be settled from a receipt, and their guest does not run for that.
+        End::InDoubt => Verdict::Postponed { delay: Some(AFTER_OUTAGE) },
+        End::Trapped(cause) if has_committed => {
+            failed(format!("its SQL has committed, but its other effects are refused: {cause}"), None, true)
+        }
+        _ if has_committed => Verdict::Postponed { delay: Some(AFTER_OUTAGE) },
 
         // In the rest, the guest did not ask to run again.
         end if retries.at_most_once => failed(format!("{}, and delivery is at-most-once", cause(end)), None, false),
@@ -47,8 +63,23 @@ pub fn decide(end: End, Ran { started_ms, number, logs, commit }: Ran, retries: 
         End::Conflict { key, .. } => Verdict::Conflict { key },
         End::Interrupted(Interruption::Shutdown) => Verdict::Postponed { delay: None },
         End::Interrupted(Interruption::MemoryBudget) => Verdict::Postponed { delay: Some(AFTER_EVICTION) },
+        End::Interrupted(Interruption::Database) => Verdict::Postponed { delay: Some(AFTER_OUTAGE) },
+        End::Interrupted(Interruption::Contention) => {
+            Verdict::Postponed { delay: Some(AFTER_CONTENTION.mul_f64(jitter)) }
+        }
     };
-    Ending::Ran { started_ms, verdict }
+    Ending::Ran { started_ms, verdict, sql }
+}
+
+/// How an attempt that was done ends instead, if Redis does not take its effects and it waits no longer.
+pub fn rejected(Rejection { kind, detail, .. }: &Rejection, secrets: &Secrets) -> End {
+    let masked = secrets.redact(detail.as_bytes(), REASON_BYTES);
+    match kind {
+        Refusal::Lost => End::Interrupted(Interruption::LeaseLost),
+        Refusal::Conflict | Refusal::Reserved => End::Conflict { key: detail.clone(), masked_key: masked },
+        Refusal::Blocked => End::Interrupted(Interruption::Database),
+        Refusal::Refused => End::Trapped(masked),
+    }
 }
 
 /// Why an attempt ended in a way that its guest did not choose.
@@ -58,6 +89,10 @@ fn cause(end: End) -> String {
         End::TimedOut(timeout) => format!("timed out after {timeout:?}"),
         End::Conflict { masked_key, .. } => {
             format!("conflict: the state key {masked_key:?} changed during the attempt")
+        }
+        End::Interrupted(Interruption::Database) => "an outage kept its transaction from committing".into(),
+        End::Interrupted(Interruption::Contention) => {
+            "its transaction lost a deadlock or could not be serialized".into()
         }
         _ => "stopped by the daemon's shutdown".into(),
     }

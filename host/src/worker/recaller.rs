@@ -74,8 +74,9 @@ impl Recaller {
             let (now, ahead) = (Instant::now(), runner.pace.ahead());
             runner.take_back(|position, job| {
                 // A task under a rate has spent its slot, and has a time limit of its own.
-                let is_surplus =
-                    position >= ahead && job.lease.start_by.is_none() && now - job.lease.claimed_at > SURPLUS_AFTER;
+                let is_surplus = job.lease.start_by.is_none()
+                    && now - job.lease.claimed_at > SURPLUS_AFTER
+                    && (position >= ahead || job.lease.plugin.database_shortage().is_some());
                 job.refusal(now).or(is_surplus.then_some(Ending::HandedBack { delay: None }))
             });
         }

@@ -34,6 +34,9 @@ const CPU_BACKLOG: usize = 4;
 const PAUSE_PER_GUEST: u32 = 256;
 /// How many at-most-once tasks a loop marks in one call. A daemon that dies loses at most these without starting them.
 const MARKED_AT_ONCE: usize = 4;
+/// A loop that waits for a database connection mostly gets one from a guest of its own that ends. For one from elsewhere
+/// it looks again after a quarter of the time that it has waited, within these bounds.
+const LOOK_FOR_CONNECTION: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(20));
 
 /// What all of a daemon's queues share.
 pub struct Runners {
@@ -168,12 +171,14 @@ struct Loop<'a> {
     /// The call that marks at-most-once jobs, and then the jobs that it has marked.
     marking: Option<BoxFuture<'static, Vec<Job>>>,
     marked: VecDeque<Job>,
+    /// Since when the first job in the run queue has waited for a connection.
+    blocked_since: Option<Instant>,
 }
 
 impl<'a> Loop<'a> {
     fn new(runners: &'a Runners, runner: &'a Runner) -> Self {
-        let (running, waiting_for_cpu, marking, marked) = Default::default();
-        Self { runners, runner, running, waiting_for_cpu, next_start: Instant::now(), marking, marked }
+        let (running, waiting_for_cpu, marking, marked, blocked_since) = Default::default();
+        Self { runners, runner, running, waiting_for_cpu, next_start: Instant::now(), marking, marked, blocked_since }
     }
 
     async fn run(mut self) {
@@ -187,7 +192,7 @@ impl<'a> Loop<'a> {
             }
 
             if !self.has_work() {
-                self.wait_for_work().await;
+                self.wait().await;
                 if self.running.is_empty() {
                     continue;
                 }
@@ -232,12 +237,18 @@ impl<'a> Loop<'a> {
         } else if self.waiting_for_cpu.load(Relaxed) >= CPU_BACKLOG && now < self.next_start {
             return None;
         }
-        let job = self.runner.pop_if(|_| true)?;
+        let blocked_since = self.blocked_since.take();
+        let job = self.runner.pop_if(|job| {
+            self.blocked_since = (!job.connect()).then(|| blocked_since.unwrap_or(now));
+            self.blocked_since.is_none()
+        })?;
         if !Admission::needs_mark(&job) || job.refusal(now).is_some() {
             return Some(job);
         }
         let worker = job.lease.worker.clone();
-        let goes_along = |other: &mut Job| Admission::needs_mark(other) && Arc::ptr_eq(&other.lease.worker, &worker);
+        let goes_along = |other: &mut Job| {
+            Admission::needs_mark(other) && Arc::ptr_eq(&other.lease.worker, &worker) && other.connect()
+        };
         let others = std::iter::from_fn(|| self.runner.pop_if(goes_along));
         let jobs = std::iter::once(job).chain(others).take(MARKED_AT_ONCE).collect();
         self.marking = Some(async move { worker.admission.mark(jobs).await }.boxed());
@@ -260,7 +271,17 @@ impl<'a> Loop<'a> {
     fn has_work(&self) -> bool {
         self.waiting_for_cpu.load(Relaxed) > 0
             || !self.marked.is_empty()
-            || (self.marking.is_none() && !self.runner.run_queue.lock().unwrap().is_empty())
+            || (self.marking.is_none()
+                && self.blocked_since.is_none()
+                && !self.runner.run_queue.lock().unwrap().is_empty())
+    }
+
+    /// A wait for a connection counts as work, so that no more is claimed ahead than the pool can take.
+    async fn wait(&mut self) {
+        let Some(since) = self.blocked_since else { return self.wait_for_work().await };
+        let (began, (least, most)) = (Instant::now(), LOOK_FOR_CONNECTION);
+        _ = tokio::time::timeout(((began - since) / 4).clamp(least, most), self.wait_for_work()).await;
+        self.runner.pace.note_turn(0, began.elapsed());
     }
 
     async fn wait_for_work(&mut self) {

@@ -17,10 +17,8 @@ use crate::queue::claim::Label;
 use crate::queue::ending::{Ending, Verdict};
 use crate::queue::settle::{Refusal, Rejection, Settlement};
 use crate::queue::{self, BATCH_TASKS, Queue, batch_length, persist};
-use crate::sandbox::REASON_BYTES;
 use crate::sandbox::budget::Charge;
 use crate::task::Key;
-use crate::task::attempt::End;
 use crate::task::text::printable;
 
 /// How long a batch may fill while tasks are queueing for the CPU anyway.
@@ -174,20 +172,17 @@ impl Settler {
     }
 
     /// For an attempt whose effects Redis did not take.
-    fn send_again(&mut self, mut ended: Ended, Rejection { kind, detail, .. }: &Rejection) {
-        let (Lease { plugin, runner, .. }, &Ending::Ran { started_ms, .. }) = (&*ended.lease, &ended.ending) else {
+    fn send_again(&mut self, mut ended: Ended, rejection: &Rejection) {
+        let (Lease { plugin, runner, .. }, &Ending::Ran { started_ms, sql, .. }) = (&*ended.lease, &ended.ending)
+        else {
             unreachable!("only an attempt that ran has effects");
         };
-        let masked = plugin.policy.secrets.redact(detail.as_bytes(), REASON_BYTES);
-        let end = match kind {
-            Refusal::Reserved => {
-                ended.slot.get_or_insert_with(|| runner.share.occupy_slot());
-                return self.deferred.push(ended);
-            }
-            Refusal::Conflict => End::Conflict { key: detail.clone(), masked_key: masked },
-            Refusal::Refused | Refusal::Lost => End::Trapped(masked),
-        };
-        let ran = policy::Ran { started_ms, number: ended.attempt.unwrap_or(1), logs: Vec::new(), commit: None };
+        if rejection.kind == Refusal::Reserved {
+            ended.slot.get_or_insert_with(|| runner.share.occupy_slot());
+            return self.deferred.push(ended);
+        }
+        let end = policy::rejected(rejection, &plugin.policy.secrets);
+        let ran = policy::Ran { started_ms, number: ended.attempt.unwrap_or(1), sql, ..policy::Ran::default() };
         ended.ending = policy::decide(end, ran, &plugin.retries, rand::random());
         self.pending.push_back(ended);
     }

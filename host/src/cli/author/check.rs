@@ -49,6 +49,7 @@ impl Check {
             _ if import.starts_with("wasi:http/outgoing-handler") => !policy.allow_http.is_empty(),
             _ if import.starts_with("ondue:executor/follow-ups") => !policy.allow_schedule.is_empty(),
             _ if import.starts_with("ondue:executor/streams") => !policy.allow_publish.is_empty(),
+            _ if import.starts_with("ondue:executor/sql") => !policy.databases.is_empty(),
             _ => !import.starts_with("wasi:sockets/") && !import.starts_with("wasi:filesystem/"),
         };
         let imports = imports

@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 use crate::cli::print::{self, Format};
 use crate::cli::settings::{Directories, File, Target};
 use crate::cli::{Exit, Outcome};
+use crate::database::Transactions;
 use crate::sandbox::{self, NoState, Report, StateReader};
 use crate::task::attempt::{self, Attempt, End};
 use crate::task::effects::{Effects, FollowUp, Write};
@@ -98,19 +99,34 @@ impl Try {
             traceparent: None,
             due_ms: task.due_ms,
         };
-        let context = sandbox::Context::alone(state, now_ms);
+        let transactions = Transactions::rehearse(&plugin.policy.databases).await?;
+        let context = sandbox::Context { transactions, ..sandbox::Context::alone(state, now_ms) };
         let began = Instant::now();
         let report = plugin.run(&sandbox, attempt, context).await;
-        let trial = Trial { time_ms: began.elapsed().as_micros() as f64 / 1000.0, ..Trial::of(report)? };
+        let trial = Trial { time_ms: began.elapsed().as_micros() as f64 / 1000.0, ..Trial::of(report).await? };
         print::ignoring_closed_pipe(if self.format.json { print::json(&trial) } else { trial.print() })?;
         Ok(if trial.outcome == "done" { Exit::Success } else { Exit::TaskFailed })
     }
 }
 
 impl Trial {
-    fn of(Report { end, effects, logs, memory }: Report) -> anyhow::Result<Self> {
+    async fn of(Report { mut end, effects, mut transactions, logs, memory }: Report) -> anyhow::Result<Self> {
+        let mut effects = describe(effects);
+        if let Some(mut writable) = transactions.take_writable() {
+            if matches!(end, End::Returned(attempt::Outcome::Done(_))) && writable.has_begun() {
+                match writable.check_can_commit() {
+                    Ok(()) => {
+                        effects.insert(0, format!("commit to the database {} (rolled back)", writable.database.name))
+                    }
+                    Err(reason) => (end, effects) = (End::Trapped(reason), Vec::new()),
+                }
+            }
+            // If this fails, the server rolls back when the connection closes.
+            _ = writable.roll_back().await;
+        }
+        _ = transactions.roll_back().await;
         let outcome = crate::worker::metrics::outcome_name(&end);
-        let trial = Self { outcome, logs, memory_bytes: memory, effects: describe(effects), ..Self::default() };
+        let trial = Self { outcome, logs, memory_bytes: memory, effects, ..Self::default() };
         let ms = crate::task::time::millis;
         Ok(match end {
             End::Returned(attempt::Outcome::Done(result)) => {

@@ -8,7 +8,7 @@ local doomed = {}
 
 return by_id.run({
   change = function(task)
-    if task.status.state ~= 'running' then
+    if task.status.state ~= 'running' and not tasks.is_committing(task.status) then
       doomed[#doomed + 1] = task
       return 'changed'
     end

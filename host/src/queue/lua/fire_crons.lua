@@ -58,8 +58,11 @@ local function schedule(occurrences, repeats_until)
     -- A task with this id is this very occurrence. Either the clock has gone back, or the cron was given a new
     -- definition just as the old one fired.
     if not is_taken or (occurrence.repeats and occurrence.at <= repeats_until) then
-      local id = is_taken and numbered(ids[i]) or ids[i]
-      tasks.schedule(id, ARGV[occurrence.header], occurrence.payload, occurrence.at)
+      local id, header = ids[i], ARGV[occurrence.header]
+      if is_taken then
+        id, header = numbered(id), record.with_own_key(header)
+      end
+      tasks.schedule(id, header, occurrence.payload, occurrence.at)
     end
   end
 end

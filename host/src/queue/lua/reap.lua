@@ -26,7 +26,10 @@ local function ending_of(claim, fields)
   -- The guest may have started at any time since the claim.
   local ending = { kind = 'dead', started = 0, is_lost = true }
   fields.lost = fields.lost + 1
-  if is_unrepeatable then
+  if fields.committing then
+    -- Its next claim finds out whether it is done.
+    ending.kind, ending.error = 'lost', LOST .. ' while its SQL was committing'
+  elseif is_unrepeatable then
     ending.error = LOST .. ', and delivery is at-most-once'
   elseif fields.lost >= MOST_LOST_LEASES then
     ending.error = LOST .. ', ' .. fields.lost .. ' times'

@@ -21,6 +21,8 @@ return by_id.run({
       tasks.withdraw(task)
       store.write('HDEL', record.results, task.id)
     end
+    -- Its receipt would otherwise say that there is nothing left to do.
+    fields.generation = fields.state == 'done' and (fields.generation or 0) + 1 or fields.generation
     fields.state, fields.due, fields.lane, fields.finished, fields.size = 'scheduled', now, nil, nil, nil
     fields.attempts, fields.lost, fields.conflicts = 0, 0, 0
     -- Neither `expires` nor the admission step stops a task that someone has asked for by hand.

@@ -32,9 +32,10 @@ local function settle(claim, batch, ending)
   if fields.token ~= claim.token then
     return reject(claim, batch, 'lost', '')
   end
-  local wanted, was_replaced = not fields.cancelling and ending.effects, fields.replaced
+  local wanted, was_replaced = (ending.committed or not fields.cancelling) and ending.effects, fields.replaced
   if wanted then
-    local kind, detail = effects.begin(claim.executor, id, fields, wanted, claim.cannot_wait)
+    local phase = ending.committed and 'committed' or claim.cannot_wait and 'hurried' or nil
+    local kind, detail = effects.begin(claim.executor, id, fields, wanted, phase)
     if kind then
       claim.is_last = false
       return reject(claim, batch, kind, detail)

@@ -61,7 +61,8 @@ fn take<P>(task: &Task<P>, step: &[Value]) -> Result<Option<Value>> {
         "savepoint" => return Ok(Some(sql::savepoint(&step[1..], |step| take(task, step)))),
         "before_attempt" if u64::from(task.attempt()) < number(1).unwrap_or(0) => return take(task, &step[2..]),
         "before_ms" if epoch(SystemTime::now()) < ms(1).unwrap_or_default() => return take(task, &step[2..]),
-        "before_attempt" | "before_ms" => {}
+        "after_ms" if epoch(SystemTime::now()) > ms(1).unwrap_or_default() => return take(task, &step[2..]),
+        "before_attempt" | "before_ms" | "after_ms" => {}
 
         "retry" => return Err(Error::Retry { reason: text(1), after: ms(2) }),
         "snooze" => return Err(Error::snooze(ms(1).unwrap_or_default())),

@@ -239,7 +239,7 @@ impl Model<'_> {
                 Verdict::Done { result: publishes.then(|| "1".into()), commit }
             }
         };
-        Ending::Ran { started_ms: now_ms(), verdict }
+        Ending::Ran { started_ms: now_ms(), verdict, sql: None }
     }
 
     /// Why Redis should not record this outcome, and for which key.
@@ -276,7 +276,7 @@ impl Model<'_> {
             Some((Refusal::Reserved, _)) => return,
             Some((Refusal::Conflict, key)) => {
                 let verdict = Verdict::Conflict { key: key.to_string() };
-                assert_eq!(self.send(index, &Ending::Ran { started_ms: now_ms(), verdict }), None);
+                assert_eq!(self.send(index, &Ending::Ran { started_ms: now_ms(), verdict, sql: None }), None);
                 self.end_attempt(id, true, |task| {
                     (task.attempts, task.lane) = (task.attempts - 1, Some(Lane::Key(key)));
                     (State::Scheduled, true)

@@ -7,6 +7,9 @@
 --   postponed               it is not counted; the task waits for `delay`, or else keeps its place
 --   conflict                it is not counted; the task waits for its turn on the state key `key`
 --   rejected, expired       the task ends without having started: in `state` with `error`, or as expired
+--
+-- It may say what became of the task's SQL: `committed` or `not_committed`, each {generation}. A task that is marked as
+-- committing stays so until it is done, or is known not to have committed.
 
 local clock = require('clock')
 local counts = require('counts')
@@ -43,7 +46,8 @@ end
 local function wait_again(batch, due, lane)
   local fields = batch.status
   local gives_group_back = fields.holds_group and not due and not fields.admitted and fields.lost == 0
-  fields.state, fields.due, fields.lane = 'scheduled', due, lane
+  -- The lane's next task may be waiting for a key that a committing one has reserved.
+  fields.state, fields.due, fields.lane = 'scheduled', due, not fields.committing and lane or nil
   fields.holds_group = fields.holds_group and not gives_group_back
   status.save(batch.ids, fields)
   for i, spec in ipairs(store.values(record.specs, batch.ids)) do
@@ -117,11 +121,24 @@ local function start_replacement(id)
   end
 end
 
--- A cancel that came during the attempt overrules the ending.
+local function note_sql(fields, ending)
+  local known = ending.committed or ending.not_committed
+  if known then
+    fields.generation = known.generation > 0 and known.generation or nil
+    fields.committing = ending.committed and ending.kind ~= 'done' or nil
+  end
+end
+
+-- A cancel that came during the attempt overrules the ending, unless the task's SQL has committed.
 function attempts.end_with(batch, ending)
-  local executor, ids, fields = batch.executor, batch.ids, batch.status
-  local lane, reserved, is_cancelling, is_replaced = fields.lane, fields.reserved, fields.cancelling, fields.replaced
-  local competing_since = ending.kind == 'conflict' and state.competing_since(fields)
+  local executor, ids, fields, kind = batch.executor, batch.ids, batch.status, ending.kind
+  note_sql(fields, ending)
+  local lane, is_cancelling = fields.lane, fields.cancelling
+  -- A committing task is not over, so its replacement waits on. It keeps its keys unless its effects were refused.
+  local is_unresolved = fields.committing and kind ~= 'dead' and kind ~= 'rejected'
+  local reserved = not (is_unresolved and kind ~= 'retry') and fields.reserved
+  local is_replaced = not is_unresolved and fields.replaced
+  local competing_since = kind == 'conflict' and state.competing_since(fields)
   if ending.started and fields.claimed then
     -- The daemon only estimates Redis's clock.
     fields.started, fields.digest = math.max(fields.claimed, math.min(ending.started, now)), fields.claim_digest
@@ -129,15 +146,18 @@ function attempts.end_with(batch, ending)
   -- After a lost lease nobody knows whether the task's marker was checked, so it is checked again.
   fields.admitted = fields.admitted or (ending.started and not ending.is_lost and true)
   fields.token, fields.claimed, fields.claim_digest, fields.unrepeatable = nil, nil, nil, nil
-  fields.reserved, fields.cancelling, fields.replaced = nil, nil, nil
+  fields.reserved, fields.replaced = not reserved and fields.reserved or nil, is_unresolved and fields.replaced or nil
+  fields.cancelling = nil
   counts.add(executor, 'running', -#ids)
 
   if is_cancelling then
     store.call('HDEL', tasks.stops, unpack(ids))
+  end
+  if is_cancelling and not ending.committed then
     fields.attempts = fields.attempts - (ending.started and 0 or 1)
     finish.batch(batch, 'cancelled', fields.error)
   else
-    conclude[ending.kind](batch, ending, competing_since)
+    conclude[kind](batch, ending, competing_since)
   end
 
   if lane or reserved or is_replaced then

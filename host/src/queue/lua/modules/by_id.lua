@@ -7,6 +7,7 @@ local call = require('call')
 local finished_ids = require('finished_ids')
 local keys = require('keys')
 local record = require('record')
+local tasks = require('tasks')
 
 local by_id = {}
 
@@ -20,18 +21,22 @@ end
 -- task the history has dropped, and `finish`, which is called last.
 function by_id.run(command)
   return call.run(function(request)
-    local tasks = record.load_to_change(request.ids)
+    local found = record.load_to_change(request.ids)
     if keys.missing() then
       return
     end
     local answers = {}
     for i, id in ipairs(request.ids) do
-      local task = tasks[i]
+      local task = found[i]
       local dropped = not task and not request.expected and finished_ids.find({ id })[id]
       if task then
         local state = task.status.state
         local may_change = is_as_expected(task, request.expected and request.expected[i])
-        answers[i] = { may_change and command.change(task, request) or 'unchanged', state, record.due(task) }
+        local outcome = may_change and command.change(task, request)
+        if not outcome and tasks.is_committing(task.status) then
+          state = 'running'
+        end
+        answers[i] = { outcome or 'unchanged', state, record.due(task) }
       elseif dropped then
         local outcome = command.change_dropped and command.change_dropped(id) or 'unchanged'
         answers[i] = { outcome, dropped.state, dropped.finished }

@@ -74,7 +74,7 @@ local function check_follow_up(follow_up, allowed)
   return old and check_keys(old.executor) or follow_up.executor and check_keys(follow_up.executor)
 end
 
-local function check(executor, id, fields, wanted)
+local function find_fault(executor, id, fields, wanted, phase)
   local reason
   for _, follow_up in ipairs(wanted.follow_ups) do
     reason = reason or check_follow_up(follow_up, wanted.executors)
@@ -82,16 +82,35 @@ local function check(executor, id, fields, wanted)
   if reason then
     return 'refused', reason
   end
-  return state.check(executor, id, fields, wanted.reads, wanted.writes)
+  return state.check(executor, id, fields, wanted.reads, wanted.writes, phase)
+end
+
+local function check(...)
+  local is_sound, kind, detail = pcall(find_fault, ...)
+  if not is_sound then
+    return 'refused', 'cannot check its effects: ' .. tostring(type(kind) == 'table' and kind.err or kind)
+  end
+  return kind, detail
+end
+
+-- Before an attempt's SQL commits: checks the effects, and reserves the state that it has read. The caller saves the
+-- status. If this returns what `state.check` does, nothing has changed.
+function effects.prepare(executor, id, fields, wanted)
+  local kind, detail = check(executor, id, fields, wanted, 'preparing')
+  detail = detail or streams.check(wanted.messages, 1)
+  if detail then
+    return kind or 'refused', detail
+  end
+  for _, read in ipairs(wanted.reads) do
+    state.reserve(executor, read.key, id, fields, true)
+  end
 end
 
 -- Checks the effects and publishes the messages. If that returns nothing, the caller must go on to `commit`. Otherwise
--- nothing has changed, and it returns what `state.check` does.
-function effects.begin(executor, id, fields, wanted, cannot_wait)
-  local is_sound, kind, detail = pcall(check, executor, id, fields, wanted)
-  if not is_sound then
-    return 'refused', 'cannot check its effects: ' .. tostring(type(kind) == 'table' and kind.err or kind)
-  elseif kind and not (kind == 'reserved' and cannot_wait) then
+-- nothing has changed, and it returns what `state.check` does, which also explains `phase`.
+function effects.begin(executor, id, fields, wanted, phase)
+  local kind, detail = check(executor, id, fields, wanted, phase)
+  if kind then
     return kind, detail
   end
   local reason = streams.publish(wanted.messages)

@@ -29,6 +29,12 @@ function record.read_header(bytes, from)
   return key, executor, expires > 0 and expires or nil, blob_bytes, group ~= '' and group or nil
 end
 
+-- For a header that has no payload and ends with the key of its origin: the header of a task that is not that one.
+function record.with_own_key(header)
+  local key = record.read_header(header, 1)
+  return string.sub(header, 1, -#key - 1) .. key
+end
+
 local function read_spec(spec)
   return (struct.unpack('>I6', spec)), record.read_header(spec, DUE_BYTES + 1)
 end

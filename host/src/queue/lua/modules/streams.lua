@@ -30,14 +30,22 @@ local function try(stream)
 end
 
 -- messages: {stream, fields (indexes in ARGV), max_len}
--- Returns the reason if it published nothing.
-function streams.publish(messages)
-  -- The first message is its own trial.
-  for i = 2, #messages do
+-- Returns the reason if one of them, from the `first` on, would be refused.
+function streams.check(messages, first)
+  for i = first, #messages do
     local reason = try(keys.named('stream:' .. messages[i].stream))
     if reason then
       return reason
     end
+  end
+end
+
+-- Returns the reason if it published nothing.
+function streams.publish(messages)
+  -- The first message is its own trial.
+  local reason = streams.check(messages, 2)
+  if reason then
+    return reason
   end
   local published = {}
   for i, message in ipairs(messages) do

@@ -14,6 +14,12 @@ local REPLACEMENTS, STOPS = record.replacements, keys.fixed('stops')
 
 local tasks = { stops = STOPS }
 
+-- Whether its SQL may have committed, so that nothing but its receipt may decide how it ends. While nobody has claimed it
+-- to find out, it is scheduled.
+function tasks.is_committing(fields)
+  return fields.committing and fields.state ~= 'dead'
+end
+
 -- Takes a task that is not running out of its state.
 function tasks.withdraw(task)
   local state = task.status.state
@@ -48,7 +54,7 @@ end
 -- Schedules a new task. If it takes the place of an `old` one, this returns 'replaced', or 'deferred' where the old
 -- one's attempt must end first.
 function tasks.schedule(id, header, payload, due, old)
-  if old and old.status.state == 'running' then
+  if old and (old.status.state == 'running' or tasks.is_committing(old.status)) then
     store.write('HSET', REPLACEMENTS, id, cmsgpack.pack({ header, payload, due }))
     old.status.replaced = true
     record.save(old)
@@ -82,7 +88,12 @@ end
 -- A running task is only marked. It keeps its group and its share of the limits until its guest has stopped.
 function tasks.cancel(task, reason)
   local fields = task.status
-  if fields.state == 'running' then
+  if tasks.is_committing(fields) then
+    -- It is too late for the task, but not for one that waits to replace it.
+    store.write('HDEL', REPLACEMENTS, task.id)
+    fields.replaced = nil
+    record.save(task)
+  elseif fields.state == 'running' then
     store.write('HDEL', REPLACEMENTS, task.id)
     store.write('HSET', STOPS, task.id, fields.token)
     finish.set_error(fields, reason)
