@@ -210,12 +210,13 @@ fn the_rust_sdks_savepoints_nest_and_let_the_transaction_go_on() {
         world.plugin("probe", "probe", &database.grant(world));
         let _daemon = world.daemon(&[]);
         let insert = |id: u32| json!(["sql", format!("INSERT INTO t VALUES ({id})")]);
-        world.ask(json!([
+        let results = world.ask(json!([
             ["savepoint", insert(1), ["savepoint", insert(2), insert(1)], insert(3)],
             ["savepoint", insert(4), ["savepoint", insert(5)], insert(1)],
             insert(6),
         ]));
-        assert_eq!(database.rows("SELECT id FROM t ORDER BY id").concat(), ["1", "3", "6"]);
+        assert_eq!(database.rows("SELECT id FROM t ORDER BY id").concat(), ["1", "3", "6"], "{results}");
+        assert_has!(results[1], "SQLSTATE 23");
     });
 }
 

@@ -30,10 +30,10 @@ pub fn typed(query: Query) -> Result<Json> {
     Ok(json!(query.fetch_one::<(u64, bool, String, BTreeMap<String, u64>, SystemTime, Vec<u8>, Option<i32>)>()?))
 }
 
-/// Only in Rust: takes the steps within a savepoint, and gives their results, or "undone" if one fails.
+/// Only in Rust: takes the steps within a savepoint, and gives their results, or else the error that undid them.
 pub fn savepoint(steps: &[Json], take: impl Fn(&[Json]) -> Result<Option<Json>>) -> Json {
     let all = || steps.iter().filter_map(Json::as_array).map(|step| take(step)).collect::<Result<Vec<_>>>();
-    sql::savepoint(all).map_or(json!("undone"), |results| json!(results))
+    sql::savepoint(all).map_or_else(|error| json!(format!("{error:?}")), |results| json!(results))
 }
 
 fn untag(tagged: &Json, task_id: &str) -> Option<Value> {
