@@ -19,7 +19,7 @@ orders = sa.table("orders", sa.column("id"), sa.column("status"))
 @pytest.mark.parametrize(
     ("name", "dialect", "text"),
     [
-        ("postgresql", "postgres", "DELETE FROM orders WHERE orders.id = $1::INTEGER"),
+        ("postgresql", "postgres", "DELETE FROM orders WHERE orders.id = $1"),
         ("mysql", "mysql", "DELETE FROM orders WHERE orders.id = ?"),
     ],
 )

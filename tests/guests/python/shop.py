@@ -104,6 +104,10 @@ def values() -> None:
         same((full, bare), (SAMPLE, empty))
         same(full["moment"].tzinfo, UTC)
         same(cursor.execute("SELECT %s", [2**64 + 1]).fetchone(), (2**64 + 1,))
+        query = "SELECT amount + %(step)s, amount IN %(near)s FROM samples WHERE id > 0"
+        near = [Decimal("-12345678901234567890.1234567891"), Decimal("0.5")]
+        cursor.execute(query, {"step": Decimal("0.1"), "near": near})
+        same(cursor.fetchone(), (Decimal("-12345678901234567890.0234567890"), False))
         if connection.dialect == "postgres":
             query = "SELECT count(*) FROM samples WHERE id = ANY(%s) AND label = ANY(%s) AND wall > %s - %s"
             parameters = [[1, BIG], [None, SAMPLE["label"]], SAMPLE["wall"], timedelta(microseconds=1)]

@@ -50,6 +50,10 @@ class NotSupportedError(DatabaseError):
     """The server or ondue cannot do this."""
 
 
+# A task's error begins with the class's full name, which should be the one that the handler knows it by.
+for _kind in (Error, *Error.__subclasses__(), *DatabaseError.__subclasses__()):
+    _kind.__module__ = "ondue.sql"
+
 _SQLSTATE_CLASSES: dict[type[DatabaseError], str] = {
     DataError: "22",
     IntegrityError: "23",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sqlalchemy import Connection, Time
-from sqlalchemy.dialects.mysql import TIME
+from sqlalchemy.dialects.mysql import BIT, TIME
 from sqlalchemy.dialects.mysql.base import MySQLDialect
 
 from .. import sql
@@ -18,10 +18,16 @@ class _Time(TIME):
         return None
 
 
+class _Bit(BIT):
+    def result_processor(self, dialect: Any, coltype: object) -> Any:
+        """SQLAlchemy's own expects bytes, and the daemon gives the number."""
+        return None
+
+
 class Dialect(Driver, MySQLDialect):
     speaks = "mysql"
     supports_statement_cache = True
-    colspecs = {**MySQLDialect.colspecs, Time: _Time}  # noqa: RUF012
+    colspecs = {**MySQLDialect.colspecs, Time: _Time, BIT: _Bit}  # noqa: RUF012
     # SQLAlchemy parses a JSON column itself, and on MariaDB it comes as text in any case.
     readers = {**READERS, "json": str}  # noqa: RUF012
 

@@ -16,19 +16,25 @@ from . import _postgres_text
 from ._driver import Driver
 
 
-def _with_cast(kind: Any) -> Any:
-    """Text is sent with no type, and in a call such as `concat($1, $2)` the server could infer none."""
-    return type(f"_{kind.__name__}", (kind,), {"render_bind_cast": True})
+class _String(types.String):
+    # Text is sent with no type, and in a call such as `concat($1, $2)` the server could infer none.
+    render_bind_cast = True
 
 
-class _Numeric(types.Numeric[Any]):
+class _Number:
+    asdecimal: bool
+
     def result_processor(self, dialect: Any, coltype: object) -> Any:
         """An expression that SQLAlchemy takes for a decimal may come as a float, and the other way round."""
         convert = Decimal if self.asdecimal else float
         return lambda value: None if value is None else convert(str(value))
 
 
-class _Float(_Numeric, types.Float[Any]):
+class _Numeric(_Number, types.Numeric[Any]):
+    pass
+
+
+class _Float(_Number, types.Float[Any]):
     pass
 
 
@@ -102,7 +108,7 @@ class Dialect(Driver, PGDialect):
     supports_statement_cache = True
     colspecs = {  # noqa: RUF012
         **PGDialect.colspecs,
-        **{kind: _with_cast(kind) for kind in (types.String, types.Integer, types.SmallInteger, types.BigInteger)},
+        types.String: _String,
         postgresql.CITEXT: postgresql.CITEXT,
         types.Numeric: _Numeric,
         types.Float: _Float,
