@@ -138,6 +138,8 @@ fn values_at_their_limits_come_back_and_errors_have_their_sqlstate() {
         let shop = Shop::open(kind, "probe");
         let select = shop.by_kind("SELECT $1 AS v", "SELECT ? AS v");
         for value in &values {
+            // MySQL is not told whether a parameter is text or bytes.
+            let select = value.get("bytes").map_or(select, |_| shop.by_kind(select, "SELECT CAST(? AS BINARY) AS v"));
             let expected = json!([{ "columns": ["v"], "rows": [[value]], "count": 1, "last_insert_id": null }]);
             assert_eq!(shop.world.ask(json!([["sql", select, [value]]])), expected);
         }
