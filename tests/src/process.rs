@@ -49,9 +49,14 @@ impl Process {
         cpu_of(Pid::from_child(&self.0))
     }
 
-    /// The CPU time of its children that are alive.
+    /// The CPU time of its children, both those that are alive and those that it has reaped.
     pub fn children_cpu(&self) -> Duration {
-        self.children().into_iter().map(cpu_of).sum()
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id())).expect("Linux's /proc");
+        // `cutime` and `cstime` are the 14th and 15th fields after the name.
+        let fields = stat.rsplit_once(") ").expect("a name in brackets").1.split(' ');
+        let ticks: u64 = fields.skip(13).take(2).map(|ticks| ticks.parse::<u64>().expect("a number")).sum();
+        let reaped = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
+        reaped + self.children().into_iter().map(cpu_of).sum()
     }
 
     /// It must be stopped first, so that it reaps none of them and their ids are not used again.

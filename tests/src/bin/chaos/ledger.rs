@@ -5,12 +5,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
-use ondue::{BulkChange, Durability, Filter, Options, Queue, When};
+use ondue::{BulkChange, Filter, Queue, When};
 use ondue_tests::world::probe;
 use ondue_tests::{block_on, ms, now_ms, within};
 use serde_json::{Value, json};
 
-use crate::faults::Stage;
+use crate::faults::{Stage, Topology};
 
 const BATCH: usize = 50;
 
@@ -25,13 +25,11 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(stage: &Stage, standalone: bool) -> Self {
-        let mut options = Options::default();
-        (options.durability, options.timeout) =
-            (if standalone { Durability::Primary } else { Durability::Replica }, ms(2000));
+    pub fn new(stage: &Stage) -> Self {
+        let standalone = stage.topology == Topology::Standalone;
         let report = json!(["http", "POST", stage.witness.url("/slow/40"), "$id"]);
         Self {
-            queue: block_on(Queue::connect_with(&stage.world.url, "ondue", options)).unwrap(),
+            queue: stage.client(),
             plain: standalone.then(|| redis::Client::open(stage.world.redis().url()).unwrap()),
             steps: json!([report, ["increment", "count", 1], ["publish", "effects", "$id"]]),
             accepted: Mutex::default(),
@@ -100,14 +98,7 @@ impl Ledger {
             let counts = block_on(self.queue.stats()).ok()?.counts;
             (counts.incoming + counts.scheduled + counts.running + counts.dead == 0).then_some(())
         });
-        let mut violations = Vec::new();
-        for api in &mut stage.daemons {
-            let patience = Instant::now() + ms(20_000);
-            while api.daemon.process.is_alive() && !api.is_ready() && Instant::now() < patience {
-                std::thread::sleep(ms(50));
-            }
-            violations.extend((!api.is_ready()).then(|| "a daemon needs a restart".to_owned()));
-        }
+        let mut violations = stage.broken_daemons();
 
         let (mut first_runs, mut effects) = (HashMap::new(), HashMap::<String, usize>::new());
         stage
