@@ -73,13 +73,6 @@ def test_placeholders_become_those_of_mysql():
     assert sent(statement, {"a": 1, "b": [2]}, "mysql") == ("'\\'' `'` # '\n?, ? IN (?)", (1, 1, 2))
 
 
-def test_a_decimal_is_cast_on_mysql_and_never_rounded():
-    assert sent("a + %s", [Decimal("-0.50")], "mysql")[0] == "a + CAST(? AS DECIMAL(65, 2))"
-    for too_long in (10**65, Decimal("1e-31")):
-        with pytest.raises(Retry, match="at most 65 digits"):
-            sent("%s", [too_long], "mysql")
-
-
 @pytest.mark.parametrize(
     ("statement", "parameters", "kind", "words"),
     [

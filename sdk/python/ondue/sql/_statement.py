@@ -7,12 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .._host import Dialect, SqlValue
-from ._errors import DataError, ProgrammingError
+from ._errors import ProgrammingError
 from ._values import Array, write
 
 Parameters = Sequence[Any] | Mapping[str, Any]
-
-_MYSQL_PRECISION, _MYSQL_SCALE = 65, 30
 
 _PERCENT = r"%%|%(?:\((?P<name>[^)]+)\))?s"
 _QUOTED = {
@@ -57,7 +55,7 @@ def bind(statement: str, parameters: Parameters | None, dialect: Dialect) -> tup
             return f"({marks(value)})"
         values.append(write(value, dialect))
         if dialect == "mysql":
-            return _mysql_mark(values[-1])
+            return "?"
         # It goes as text, which in `now() - $1` would be read as a timestamp.
         return f"${len(values)}::interval" if isinstance(value, timedelta) else f"${len(values)}"
 
@@ -86,21 +84,6 @@ def bind(statement: str, parameters: Parameters | None, dialect: Dialect) -> tup
         else:
             pieces += fill(place, value), place.after
     return "".join(pieces), values
-
-
-def _mysql_mark(value: SqlValue) -> str:
-    """A decimal reaches MySQL as text, which it would take for a float in a sum or a list."""
-    case, text = value
-    if case != "decimal":
-        return "?"
-    whole, _, fraction = text.lstrip("-").partition(".")
-    scale = min(len(fraction), _MYSQL_SCALE)
-    if len(whole) + scale > _MYSQL_PRECISION or fraction[scale:].strip("0"):
-        raise DataError(
-            f"MySQL's decimals have at most {_MYSQL_PRECISION} digits, {_MYSQL_SCALE} of them after the point. "
-            f"Round {text} first"
-        )
-    return f"CAST(? AS DECIMAL({_MYSQL_PRECISION}, {scale}))"
 
 
 def _values_for(placeholders: list[_Placeholder], parameters: Parameters) -> Sequence[object]:
