@@ -79,7 +79,8 @@ impl Drain<'_> {
     }
 }
 
-fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
+/// Resumes the executors, and gives the seconds from the first claim to the last completion.
+pub fn time_completion(world: &World, executors: &[String], count: usize) -> f64 {
     let mut connection = world.redis().connection().unwrap();
     let fields = |state: &str| executors.iter().map(|executor| format!("{state}:{executor}")).collect::<Vec<_>>();
     let (done, started) = (fields("done"), [fields("done"), fields("running")].concat());

@@ -1,13 +1,15 @@
 //! ondue beside its peers, on one machine in one run. Arguments name the sections to run; `REPEATS` is 3 unless set,
-//! and `COMMANDS=1` shows where Redis spends a drain.
+//! `COMMANDS=1` shows where Redis spends a drain, and `SHRINK=10` makes the sections `sql` and `outbox` a tenth as long.
 
 mod adding;
 mod commands;
 mod drain;
 mod lateness;
+mod outbox;
 mod peers;
 mod recurring;
 mod rounds;
+mod sql;
 mod startup;
 mod waiting;
 
@@ -17,7 +19,7 @@ use serde_json::value::RawValue;
 /// 92 bytes.
 const PARAM: &str = r#"{"orderId":1893456789012345,"userId":"u-20481234","action":"cancel-unpaid","amount":1999.95}"#;
 
-const SECTIONS: [(&str, fn()); 17] = [
+const SECTIONS: [(&str, fn()); 19] = [
     ("drain", drain::headline),
     ("reuse", drain::with_reuse),
     ("shapes", drain::other_shapes),
@@ -26,6 +28,8 @@ const SECTIONS: [(&str, fn()); 17] = [
     ("expiry", drain::expiry),
     ("languages", drain::languages),
     ("webhook", drain::webhook),
+    ("sql", sql::run),
+    ("outbox", outbox::run),
     ("lateness", lateness::headline),
     ("isolation", lateness::beside_trouble),
     ("sentinel", lateness::through_sentinel),
@@ -58,6 +62,19 @@ fn load(world: &ondue_tests::World, count: usize, task: impl Fn(usize) -> NewTas
     for first in (0..count).step_by(20_000) {
         world.add_all((first..count.min(first + 20_000)).map(&task));
     }
+}
+
+/// `row` gives the values of one row, in brackets.
+fn insert_rows(db: &ondue_tests::databases::Database, table: &str, count: usize, row: impl Fn(usize) -> String) {
+    let mut session = db.session();
+    for first in (0..count).step_by(5000) {
+        let rows: Vec<String> = (first..count.min(first + 5000)).map(&row).collect();
+        session.run(&format!("INSERT INTO {table} VALUES {}", rows.join(", ")));
+    }
+}
+
+fn shrunk(size: usize) -> usize {
+    size.div_ceil(std::env::var("SHRINK").map_or(1, |factor| factor.parse().expect("SHRINK is a number")))
 }
 
 /// A fixed shuffle: the same in every run, and in no useful order.
