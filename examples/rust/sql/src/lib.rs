@@ -13,11 +13,10 @@ use statement::Statement;
 
 #[ondue_sdk::executor(config = ["statement"], check = configured)]
 fn run_statement(task: Task<Box<RawValue>>) -> Result<u64> {
-    let statement = configured()?;
+    let Statement { text, names } = configured()?;
     // No retry would change the `param`.
-    let values =
-        param::values(&task.param, &statement.names).map_err(|why| Error::fail(format!("bad param: {why}")))?;
-    Ok(values.iter().fold(sql::query(statement.text_for(&values)), Query::bind).execute()?.count)
+    let values = param::values(&task.param, &names).map_err(|why| Error::fail(format!("bad param: {why}")))?;
+    Ok(values.into_iter().fold(sql::query(text), Query::bind).execute()?.count)
 }
 
 fn configured() -> Result<Statement> {

@@ -1,17 +1,11 @@
 //! Finding each `:name` in a statement, by the dialect's own rules for quotes and comments.
 
-use ondue_sdk::sql::{Dialect, Value};
+use ondue_sdk::sql::Dialect;
 
-/// The most that MySQL's `DECIMAL` holds, in all and after the point.
-const MYSQL_DIGITS: usize = 65;
-const MYSQL_SCALE: usize = 30;
-
-#[derive(Debug, Default)]
+#[derive(Debug, PartialEq)]
 pub struct Statement {
     /// With the dialect's placeholders.
-    text: String,
-    /// Where in `text` each of MySQL's placeholders is.
-    question_marks: Vec<usize>,
+    pub text: String,
     /// The field for each placeholder.
     pub names: Vec<String>,
 }
@@ -29,7 +23,7 @@ enum Kind {
 impl Statement {
     /// An error goes on from the words "config statement".
     pub fn parse(written: &str, dialect: Dialect) -> Result<Self, String> {
-        let mut statement = Self::default();
+        let mut statement = Self { text: String::new(), names: Vec::new() };
         let (mut rest, mut previous) = (written, Kind::Blank);
         let (mut begun, mut ended) = (false, false);
         while !rest.is_empty() {
@@ -55,19 +49,6 @@ impl Statement {
         if begun { Ok(statement) } else { Err("is empty".into()) }
     }
 
-    /// The text to send with these values. MySQL takes a decimal parameter for a string, and would work out
-    /// `balance - ?` in doubles, so each one that its `DECIMAL` can hold is cast.
-    pub fn text_for(mut self, values: &[Value]) -> String {
-        for (&at, value) in self.question_marks.iter().zip(values).rev() {
-            let Value::Decimal(decimal) = value else { continue };
-            let scale = decimal.split_once('.').map_or(0, |(_, fraction)| fraction.len());
-            if scale <= MYSQL_SCALE && decimal.bytes().filter(u8::is_ascii_digit).count() <= MYSQL_DIGITS {
-                self.text.replace_range(at..=at, &format!("CAST(? AS DECIMAL({MYSQL_DIGITS}, {scale}))"));
-            }
-        }
-        self.text
-    }
-
     fn add_placeholder(&mut self, name: &str, dialect: Dialect) {
         let earlier = self.names.iter().position(|known| known == name).filter(|_| dialect == Dialect::Postgres);
         let at = earlier.unwrap_or_else(|| {
@@ -76,10 +57,7 @@ impl Statement {
         });
         match dialect {
             Dialect::Postgres => self.text.push_str(&format!("${}", at + 1)),
-            Dialect::Mysql => {
-                self.question_marks.push(self.text.len());
-                self.text.push('?');
-            }
+            Dialect::Mysql => self.text.push('?'),
         }
     }
 }
@@ -224,19 +202,9 @@ pub mod tests {
             (Mysql, "SELECT 1--:a", "SELECT 1--?", &["a"]),
             (Mysql, "/* first */ SELECT :a; -- last\n", "/* first */ SELECT ?", &["a"]),
         ] {
-            let parsed = Statement::parse(written, dialect).unwrap();
-            assert_eq!(parsed.text, text);
-            assert_eq!(parsed.names, names);
+            let names = names.iter().map(ToString::to_string).collect();
+            assert_eq!(Statement::parse(written, dialect), Ok(Statement { text: text.into(), names }));
         }
-    }
-
-    #[test]
-    fn mysql_is_told_which_parameters_are_decimals() {
-        let decimal = |text: String| Value::Decimal(text);
-        let values = [decimal("-1.50".into()), Value::Integer(1), decimal("9".repeat(65)), decimal("9".repeat(66))];
-        let text = |dialect| Statement::parse("SELECT '?', :a, :b, :c, :d", dialect).unwrap().text_for(&values);
-        assert_eq!(text(Mysql), "SELECT '?', CAST(? AS DECIMAL(65, 2)), ?, CAST(? AS DECIMAL(65, 0)), ?");
-        assert_eq!(text(Postgres), "SELECT '?', $1, $2, $3, $4");
     }
 
     #[test]
