@@ -41,3 +41,18 @@ groups:
         expr: sum by (queue) (increase(ondue_lost_leases_total[15m])) > 0
         annotations:
           summary: A daemon of the queue {{ $labels.queue }} died or lost touch with Redis
+      - alert: OndueOutboxBehind
+        expr: max by (queue) (ondue_outbox_lag_seconds) > 60
+        for: 2m
+        annotations:
+          summary: Rows of the outbox for {{ $labels.queue }} have waited for over a minute; see `ondue stats`
+      - alert: OndueOutboxDown
+        expr: max by (queue) (ondue_outbox_up) == 0
+        for: 2m
+        annotations:
+          summary: The outbox of {{ $labels.queue }} is not being relayed; `ondue stats` says why
+      - alert: OndueOutboxRowsStranded
+        expr: max(ondue_outbox_stranded_rows) > 0
+        for: 5m
+        annotations:
+          summary: The outbox has rows for a queue that no daemon seems to relay; `ondue stats` names it

@@ -9,7 +9,8 @@ const POSTGRES_OUTBOX_WRITES: &str = "\
     SELECT DISTINCT c.oid::regclass::text, privilege \
     FROM pg_class c, pg_roles r, unnest(ARRAY['INSERT', 'UPDATE', 'DELETE', 'TRUNCATE']) AS privilege \
     WHERE c.relname IN ('ondue_outbox', 'ondue_outbox_default') AND c.relkind IN ('r', 'p') \
-    AND pg_has_role(session_user, r.oid, 'MEMBER') AND (r.oid = c.relowner OR has_schema_privilege(r.oid, c.relnamespace, 'USAGE') \
+    AND pg_has_role(session_user, r.oid, 'MEMBER') \
+    AND (r.oid = c.relowner OR has_schema_privilege(r.oid, c.relnamespace, 'USAGE') \
     AND CASE WHEN privilege IN ('INSERT', 'UPDATE') THEN has_any_column_privilege(r.oid, c.oid, privilege) \
     ELSE has_table_privilege(r.oid, c.oid, privilege) END) ORDER BY 1, 2";
 
@@ -19,7 +20,8 @@ const MYSQL_OUTBOXES: &str = "\
     WHERE table_name IN ('ondue_outbox', 'ondue_outbox_default') ORDER BY 1, 2";
 
 const MYSQL_WITHOUT_TRANSACTIONS: &str = "\
-    SELECT t.table_name, t.engine FROM information_schema.tables t JOIN information_schema.engines e ON e.engine = t.engine \
+    SELECT t.table_name, t.engine FROM information_schema.tables t JOIN information_schema.engines e \
+    ON e.engine = t.engine \
     WHERE t.table_schema = DATABASE() AND t.table_type <> 'SEQUENCE' AND e.transactions <> 'YES' ORDER BY 1";
 
 /// The server's numbers for a privilege that is missing, on a database, a table or a column.

@@ -167,7 +167,8 @@ fn metrics_count_what_happened_with_bounded_labels() {
     assert!(!text.contains("made-up"));
 
     let alerts = std::fs::read_to_string(ondue_tests::root().join("deploy/alerts.yml")).unwrap();
-    for name in alerts.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("ondue_")) {
+    let is_always_there = |word: &&str| word.starts_with("ondue_") && !word.starts_with("ondue_outbox_");
+    for name in alerts.split(|c: char| !c.is_alphanumeric() && c != '_').filter(is_always_there) {
         assert_has!(text, format!("# TYPE {} ", name.trim_end_matches("_total").trim_end_matches("_bucket")));
     }
 }

@@ -5,7 +5,7 @@
  * @typedef {Record<State, number>} Counts
  * @typedef {Counts & {paused: boolean, waiting: string?, next_due_ms: number?}} ExecutorStats
  * @typedef {Counts & {now_ms: number, executors: Record<string, ExecutorStats>, intake_paused: boolean,
- *   implausible_scores: number, daemons: number}} Stats
+ *   implausible_scores: number, daemons: number, outbox?: {lag_ms: number, waiting: string?}}} Stats
  * @typedef {{executor: string, digest: string?, error: string?, concurrency: number?, rate: string?,
  *   grants: string[]}} Plugin
  * @typedef {{id: string, version: string, started_ms: number, plugins: Plugin[]}} Daemon

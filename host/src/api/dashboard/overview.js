@@ -59,6 +59,7 @@ function warnings(stats) {
   return [
     stats.intake_paused && el("span", "row", badge("The intake is paused", "amber"), button("Resume", resume)),
     stats.implausible_scores > 0 && badge(`${number(stats.implausible_scores)} scored in micro- or nanoseconds`, "red"),
+    !!stats.outbox?.waiting && el("span", "red", `The outbox is ${span(stats.outbox.lag_ms)} behind: ${stats.outbox.waiting}`),
   ];
 }
 

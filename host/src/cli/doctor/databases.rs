@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 
 use super::{Findings, Level};
-use crate::OutboxStats;
+use crate::Stats;
 use crate::cli::overview::backlog;
 use crate::cli::print;
 use crate::daemon::relay::STRANDED_AFTER_MS;
@@ -16,10 +16,13 @@ use crate::registry::Plugin;
 const MOST_TABLES_NAMED: usize = 10;
 
 /// What the relay has told Redis, which needs no access to the database.
-pub(super) fn check_relay(outbox: &OutboxStats, findings: &mut Findings) {
+pub(super) fn check_relay(stats: &Stats, findings: &mut Findings) {
+    let Some(outbox) = &stats.outbox else { return };
+    // These two are only warnings by themselves.
+    let level = if stats.daemons == 0 || stats.intake_paused { Level::Warning } else { Level::Problem };
     let fact = format!("its outbox has {}", backlog(outbox.rows, outbox.lag_ms));
     match &outbox.waiting {
-        Some(reason) => findings.add(Level::Problem, format!("{fact}, and is not being relayed: {reason}")),
+        Some(reason) => findings.add(level, format!("{fact}, and is not being relayed: {reason}")),
         None if outbox.lag_ms > STRANDED_AFTER_MS => {
             findings.add(Level::Warning, format!("{fact}: the relay is behind"))
         }
@@ -32,7 +35,8 @@ pub(super) fn check_relay(outbox: &OutboxStats, findings: &mut Findings) {
 
 fn stranded(rows: u64, queue: &str) -> String {
     format!(
-        "{} for the queue {queue:?}, some over a minute old: serve that queue with --outbox, or correct the column `queue`",
+        "{} for the queue {queue:?}, some over a minute old: serve that queue with --outbox, \
+         or correct the column `queue`",
         print::count(rows, "row")
     )
 }

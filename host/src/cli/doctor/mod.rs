@@ -153,7 +153,7 @@ async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()
             findings.add(Level::Warning, format!("{name} is paused: `ondue resume {name}`"));
         }
     }
-    stats.outbox.iter().for_each(|outbox| databases::check_relay(outbox, findings));
+    databases::check_relay(&stats, findings);
     if stats.intake_paused {
         findings.add(Level::Warning, "the intake is paused: `ondue resume --intake`".into());
     }

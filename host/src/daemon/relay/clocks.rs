@@ -41,8 +41,8 @@ impl Reading {
         self.most - self.least < TOLERANCE_US
     }
 
-    /// When a row was inserted, by Redis's clock. One from the future shows that the database's clock has been set back,
-    /// and then counts as just inserted.
+    /// When a row was inserted, by Redis's clock. One from the future shows that the database's clock has been set
+    /// back, and then counts as just inserted.
     pub fn on_redis_clock(self, inserted_us: i64, offset_us: i64) -> u64 {
         let latest_ms = self.redis_ms + (self.asked.elapsed().as_micros() as u64 + TOLERANCE_US as u64).div_ceil(1000);
         (inserted_us.saturating_add(offset_us).max(0) as u64).div_ceil(1000).min(latest_ms)

@@ -1,4 +1,4 @@
-//! The outbox's relay for one queue. Every daemon with `--outbox` stands by, and the one that holds the lease moves rows.
+//! The outbox's relay for one queue. Of the daemons with `--outbox`, the one that holds the lease moves rows.
 //!
 //! The lease only saves work. What keeps a row from being applied twice is the check in `relay_rows.lua`.
 
@@ -21,11 +21,12 @@ use crate::worker::metrics::OutboxMetrics;
 
 /// A takeover is safe at any moment, and costs only a read of the remembered keys, so it need not wait for `--lease`.
 const LONGEST_LEASE: Duration = Duration::from_secs(3);
-const RENEWALS_IN_A_LEASE: u32 = 6;
+const RENEWALS_IN_A_LEASE: u32 = 3;
+const TRIES_IN_A_LEASE: u32 = 6;
 /// Longer than the others wait between tries, so that one of them that can reach the database gets the lease.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Counting reads the whole table, so it gets a hundredth of the time, within these bounds.
-const COUNT_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
+const COUNT_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(15));
 /// Another queue's rows that are this old are taken to have no relay.
 pub const STRANDED_AFTER_MS: u64 = 60_000;
 const MOST_STRANDED_QUEUES: usize = 20;
@@ -124,7 +125,7 @@ impl Relay {
                 let other = printable(&lease.database);
                 tracing::warn!(queue, "another daemon relays {other}, so {own} is not read: a queue has one outbox");
             }
-            tokio::time::sleep(self.lease / RENEWALS_IN_A_LEASE).await;
+            tokio::time::sleep(self.lease / TRIES_IN_A_LEASE).await;
         }
     }
 
@@ -159,6 +160,7 @@ impl Relay {
                 }
                 stranded = backlog.stranded.keys().cloned().collect();
                 self.report.lock().unwrap().backlog = Some(backlog);
+                self.has_news.notify_one();
             }
             tokio::time::sleep((began.elapsed() * 100).clamp(COUNT_EVERY.0, COUNT_EVERY.1)).await;
         }

@@ -1,7 +1,10 @@
 //! The loop that moves rows while this daemon holds the lease: read a page, apply it in Redis, delete it.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
 
 use super::clocks::Reading;
 use super::{Relay, Stop};
@@ -10,12 +13,16 @@ use crate::database::{Error, Kind};
 use crate::queue::outbox::{Lease, Ledger, Outcome, Refusal, Row};
 use crate::task::Key;
 
-/// The mean wait of a row is half of this. PostgreSQL's NOTIFY would spare the polls, but it takes a server-wide lock at
-/// each producer's commit, and does not pass through PgBouncer.
-const POLL_EVERY: Duration = Duration::from_millis(20);
+/// While rows come, and once none has come for a while. The second is as long as a start within 50 ms of the commit
+/// allows. PostgreSQL's NOTIFY would spare the polls, but it takes a server-wide lock at each producer's commit, and
+/// does not pass through PgBouncer.
+const POLL_EVERY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(36));
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// Rows are deleted this many at a time while Redis works on the rest of their page.
+const DELETED_AT_ONCE: usize = PAGE_ROWS / 4;
 /// A page this long comes from a backlog or a flood, so the next is read at once. Shorter ones are left to gather.
 const BUSY_ROWS: usize = 256;
-const AFTER_REFUSAL: Duration = Duration::from_millis(500);
+const AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// How many polls may be spent on a sharp reading of the clocks, before a blunt one must do.
 const READINGS: usize = 3;
 
@@ -25,6 +32,7 @@ pub(super) struct Pump<'a> {
     ledger: Ledger,
     offset_us: Option<i64>,
     default_queue: String,
+    last_row: Instant,
     /// How many pages in a row were found to be gone when they were deleted.
     undeleted_pages: u32,
 }
@@ -42,14 +50,17 @@ impl<'a> Pump<'a> {
     pub async fn run(relay: &'a Relay, lease: &Lease, floor: Floor) -> Result<Infallible, Stop> {
         let reader = Reader::new(Outbox::open(&relay.address).await?, relay.queue.name(), &relay.served[0], floor);
         let ledger = Ledger::load(&relay.queue, lease).await?;
-        let offset_us = lease.offset_us;
-        let mut pump = Self { relay, reader, ledger, offset_us, default_queue: String::new(), undeleted_pages: 0 };
+        let (offset_us, default_queue, last_row) = (lease.offset_us, String::new(), Instant::now());
+        let mut pump = Self { relay, reader, ledger, offset_us, default_queue, last_row, undeleted_pages: 0 };
         loop {
+            let began = Instant::now();
             match pump.relay_page().await? {
                 Ok(is_busy) => {
                     relay.note_waiting(None);
                     if !is_busy {
-                        tokio::time::sleep(POLL_EVERY).await;
+                        let every = if pump.last_row.elapsed() < IDLE_AFTER { POLL_EVERY.0 } else { POLL_EVERY.1 };
+                        // A database that is slow to answer still gets a rest.
+                        tokio::time::sleep(every.saturating_sub(began.elapsed()).max(every / 4)).await;
                     }
                 }
                 Err(Refusal::Stale) => return Err(Stop::Lost),
@@ -81,17 +92,25 @@ impl<'a> Pump<'a> {
             let (queue, outcome) = (relay.queue.name(), Outcome::NAMES[outcome as usize]);
             tracing::debug!(queue, task = row.task_id(), outcome, "relayed a row of the outbox");
         };
-        if let Err(refusal) = self.ledger.apply(rows, offset_us, tell).await {
-            return Ok(Err(refusal));
+        self.last_row = Instant::now();
+        let (release, released) = mpsc::unbounded_channel();
+        let apply = async { Ok(self.ledger.apply(rows, offset_us, tell, move |keys| _ = release.send(keys)).await) };
+        let (applied, deleted) = tokio::try_join!(apply, delete(&mut self.reader, &page, released))?;
+
+        // Once may be the late deletion of an earlier relay. Any more, and the same page would be read for ever.
+        self.undeleted_pages = if applied.is_ok() && deleted == 0 { self.undeleted_pages + 1 } else { 0 };
+        if self.undeleted_pages > 1 {
+            let cause = "rows of ondue_outbox stay when they are deleted: look for a trigger or a row-security policy";
+            return Err(Error::new(Kind::Unavailable, "55000", cause).into());
         }
-        self.delete(&page).await.map(|()| Ok(is_busy))
+        Ok(applied.map(|()| is_busy))
     }
 
     /// If there are rows, returns a reading of the clocks and the offset to use.
     async fn poll(&mut self) -> Result<Option<(Reading, i64)>, Stop> {
         for readings in 1.. {
             let asked = Instant::now();
-            let poll = self.reader.poll().await?;
+            let Some(poll) = self.reader.poll().await? else { break };
             if poll.default_queue != self.default_queue {
                 self.relay.note_default_queue(&poll.default_queue);
                 self.default_queue = poll.default_queue;
@@ -107,14 +126,26 @@ impl<'a> Pump<'a> {
         }
         Ok(None)
     }
+}
 
-    async fn delete(&mut self, page: &[outbox::Row]) -> Result<(), Stop> {
-        // Once may be the late deletion of an earlier relay. Any more, and the same page would be read for ever.
-        self.undeleted_pages = if self.reader.delete(page).await? == 0 { self.undeleted_pages + 1 } else { 0 };
-        if self.undeleted_pages > 1 {
-            let cause = "rows of ondue_outbox stay when they are deleted: look for a trigger or a row-security policy";
-            return Err(Error::new(Kind::Unavailable, "55000", cause).into());
+/// Deletes the page's rows as their keys are released, and returns how many were still there.
+async fn delete(
+    reader: &mut Reader,
+    page: &[outbox::Row],
+    mut released: mpsc::UnboundedReceiver<Vec<Key>>,
+) -> Result<u64, Error> {
+    let mut deleted = 0;
+    loop {
+        let mut keys = HashSet::new();
+        while keys.len() < DELETED_AT_ONCE
+            && let Some(more) = released.recv().await
+        {
+            keys.extend(more);
         }
-        Ok(())
+        keys.extend(std::iter::from_fn(|| released.try_recv().ok()).flatten());
+        if keys.is_empty() {
+            return Ok(deleted);
+        }
+        deleted += reader.delete(&page.iter().filter(|row| keys.contains(&row.key)).collect::<Vec<_>>()).await?;
     }
 }

@@ -1,9 +1,10 @@
 //! The id below which a queue has no row, and never will.
 //!
-//! PostgreSQL keeps a deleted row in the index until a vacuum, and for as long as any snapshot is older than its deletion.
-//! A poll from the start of the table would walk over all of those, so it starts at the floor. The highest id that has
-//! been read is no floor, since ids commit out of order. But a transaction locks the table before it draws an id. So once
-//! all the transactions that had it locked at some moment have ended, no id that was drawn before then can still appear.
+//! PostgreSQL keeps a deleted row in the index until a vacuum, and for as long as any snapshot is older than its
+//! deletion. A poll from the start of the table would walk over all of those, so it starts at the floor. The highest id
+//! that has been read is no floor, since ids commit out of order. But a transaction locks the table before it draws an
+//! id. So once all the transactions that had it locked at some moment have ended, no id that was drawn before then can
+//! still appear.
 
 use std::collections::HashSet;
 use std::sync::Arc;

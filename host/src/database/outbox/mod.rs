@@ -4,7 +4,7 @@ mod floor;
 mod sql;
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use data_encoding::HEXLOWER;
 
@@ -25,6 +25,8 @@ const INLINE_BYTES: usize = 2048;
 const LARGE_BYTES_IN_A_PAGE: usize = 4 << 20;
 /// For a statement that reads the whole table, or waits for a slow disk.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
+/// A full poll also finds a new default queue, and moves the floor.
+const POLL_IN_FULL_EVERY: Duration = Duration::from_millis(500);
 /// A relay that stalls in the middle of a deletion holds its rows' locks for this long.
 const BEGIN: Begin = Begin { read_only: false, idle_limit: Duration::from_secs(3) };
 
@@ -149,12 +151,14 @@ pub struct Reader {
     first_queue: String,
     takes_unnamed: bool,
     floor: floor::Keeper,
+    /// When the last full poll was made, if it found no rows.
+    found_empty: Option<Instant>,
 }
 
 impl Reader {
     pub fn new(outbox: Outbox, queue: &str, first_queue: &str, floor: Floor) -> Self {
         let (queue, first_queue) = (queue.to_owned(), first_queue.to_owned());
-        Self { outbox, queue, first_queue, takes_unnamed: false, floor: floor::Keeper::new(floor) }
+        Self { outbox, queue, first_queue, takes_unnamed: false, floor: floor::Keeper::new(floor), found_empty: None }
     }
 
     /// The two values that this queue's rows may have in the column `queue`.
@@ -162,7 +166,14 @@ impl Reader {
         [Value::Text(self.queue.clone()), if self.takes_unnamed { Value::Text(String::new()) } else { Value::Null }]
     }
 
-    pub async fn poll(&mut self) -> Result<Poll, Error> {
+    /// `None` if the queue still has no rows, which takes a cheaper statement to find out.
+    pub async fn poll(&mut self) -> Result<Option<Poll>, Error> {
+        if self.found_empty.is_some_and(|at| at.elapsed() < POLL_IN_FULL_EVERY) {
+            let (statement, names) = (self.floor.put_into(self.outbox.sql.any_row), self.names());
+            if self.outbox.run(&statement, &names).await?.rows.is_empty() {
+                return Ok(None);
+            }
+        }
         loop {
             self.floor.settle(&mut self.outbox).await?;
             let statement = self.floor.put_into(self.outbox.sql.poll);
@@ -177,7 +188,8 @@ impl Reader {
                 let first_ids = [named.as_integer(), unnamed.as_integer().filter(|_| self.takes_unnamed)];
                 let first_id = first_ids.into_iter().flatten().min();
                 self.floor.rise(first_id, self.takes_unnamed);
-                return Ok(Poll { has_rows: first_id.is_some(), now_us: integer(&now_us), default_queue });
+                self.found_empty = first_id.is_none().then(Instant::now);
+                return Ok(Some(Poll { has_rows: first_id.is_some(), now_us: integer(&now_us), default_queue }));
             }
         }
     }
@@ -253,9 +265,9 @@ impl Reader {
         }
     }
 
-    /// Returns how many of them were still there.
-    pub async fn delete(&mut self, rows: &[Row]) -> Result<u64, Error> {
-        let parameters = self.naming(&rows.iter().collect::<Vec<_>>());
+    /// Takes them in order. Returns how many were still there.
+    pub async fn delete(&mut self, rows: &[&Row]) -> Result<u64, Error> {
+        let parameters = self.naming(rows);
         Ok(self.outbox.run_by_index(self.outbox.sql.delete, &parameters).await?.count)
     }
 }

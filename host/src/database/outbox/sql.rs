@@ -54,6 +54,8 @@ pub(super) struct Statements {
     /// The transactions that may have drawn an id.
     pub writers: Option<&'static str>,
     pub set_default: &'static str,
+    /// Takes the queue's two names.
+    pub any_row: &'static str,
     /// Takes the queue. Gives its first id, that of the rows without one, the default queue, the time, the incarnation.
     pub poll: &'static str,
     /// Takes the queue's two names and the floor. Gives id, key, time, length, and the request if that is small.
@@ -75,7 +77,8 @@ pub(super) fn statements(dialect: Dialect) -> &'static Statements {
 /// The request as UTF-8. A database in SQL_ASCII may hold any bytes, and converting those would fail the whole page.
 macro_rules! postgres_request {
     () => {
-        "convert_to(request::text, CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)"
+        "convert_to(request::text, CASE current_setting('server_encoding') WHEN 'SQL_ASCII' \
+         THEN 'SQL_ASCII' ELSE 'UTF8' END)"
     };
 }
 
@@ -105,13 +108,15 @@ const POSTGRES: Statements = Statements {
          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
     ),
     set_default: "INSERT INTO ondue_outbox_default (queue) VALUES ($1) ON CONFLICT DO NOTHING",
+    any_row: "SELECT 1 FROM ondue_outbox WHERE queue IN ($1, $2) AND id >= {floor} ORDER BY queue, id LIMIT 1",
     poll: "SELECT (SELECT id FROM ondue_outbox WHERE queue = $1 AND id >= {floor} ORDER BY id LIMIT 1), \
            (SELECT id FROM ondue_outbox WHERE queue = '' AND id >= {floor} AND chosen = $1 ORDER BY id LIMIT 1), \
            chosen, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint, \
            concat(extract(epoch FROM pg_postmaster_start_time()), ' ', pg_relation_filenode('ondue_outbox')) \
            FROM (SELECT (SELECT queue FROM ondue_outbox_default) AS chosen OFFSET 0) AS settings",
     read: concat!(
-        "SELECT id, uuid_send(row_key), (extract(epoch FROM created_at) * 1000000)::bigint, octet_length(request::text), \
+        "SELECT id, uuid_send(row_key), (extract(epoch FROM created_at) * 1000000)::bigint, \
+         octet_length(request::text), \
          CASE WHEN octet_length(request::text) <= {inline} THEN ",
         postgres_request!(),
         " END FROM ((SELECT * FROM ondue_outbox WHERE queue = $1 AND id >= $3 ORDER BY id LIMIT {most}) \
@@ -132,8 +137,8 @@ const POSTGRES: Statements = Statements {
             FROM ondue_outbox GROUP BY queue LIMIT 1000",
 };
 
-/// Each row is found by its primary key. A scan, which MySQL prefers for a small table, would wait for the lock of every
-/// row that a producer has not yet committed.
+/// Each row is found by its primary key. A scan, which MySQL prefers for a small table, would wait for the lock of
+/// every row that a producer has not yet committed.
 macro_rules! mysql_named_rows {
     () => {
         " FROM JSON_TABLE(?, '$[*]' COLUMNS (id BIGINT PATH '$[0]', row_key CHAR(32) PATH '$[1]')) AS named \
@@ -154,12 +159,16 @@ const MYSQL: Statements = Statements {
     // InnoDB purges deleted rows within moments, so the floor stays at the bottom.
     writers: None,
     set_default: "INSERT IGNORE INTO ondue_outbox_default (queue) VALUES (?)",
-    poll: "SELECT (SELECT MIN(id) FROM ondue_outbox WHERE queue = ?), (SELECT MIN(id) FROM ondue_outbox WHERE queue = ''), \
+    any_row: "SELECT 1 FROM ondue_outbox FORCE INDEX (ondue_outbox_queue) WHERE queue IN (?, ?) LIMIT 1",
+    poll: "SELECT (SELECT MIN(id) FROM ondue_outbox WHERE queue = ?), \
+           (SELECT MIN(id) FROM ondue_outbox WHERE queue = ''), \
            (SELECT queue FROM ondue_outbox_default), TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)), ''",
     read: "SELECT o.id, o.row_key, TIMESTAMPDIFF(MICROSECOND, '1970-01-01', o.created_at), LENGTH(o.request), \
            IF(LENGTH(o.request) <= {inline}, CAST(o.request AS BINARY), NULL) \
-           FROM ((SELECT id FROM ondue_outbox FORCE INDEX (ondue_outbox_queue) WHERE queue = ? ORDER BY id LIMIT {most}) \
-           UNION ALL (SELECT id FROM ondue_outbox FORCE INDEX (ondue_outbox_queue) WHERE queue = ? ORDER BY id LIMIT {most}) \
+           FROM ((SELECT id FROM ondue_outbox FORCE INDEX (ondue_outbox_queue) WHERE queue = ? \
+           ORDER BY id LIMIT {most}) \
+           UNION ALL (SELECT id FROM ondue_outbox FORCE INDEX (ondue_outbox_queue) WHERE queue = ? \
+           ORDER BY id LIMIT {most}) \
            ORDER BY id LIMIT {most}) AS page STRAIGHT_JOIN ondue_outbox AS o ON o.id = page.id WHERE o.id >= ?",
     read_large: concat!(
         "SELECT ondue_outbox.id, LENGTH(request), LEFT(CAST(request AS BINARY), {most})",
@@ -168,6 +177,7 @@ const MYSQL: Statements = Statements {
     delete: concat!("DELETE ondue_outbox", mysql_named_rows!()),
     count: "SELECT COALESCE(NULLIF(counts.queue, ''), (SELECT queue FROM ondue_outbox_default), ''), total, \
             TIMESTAMPDIFF(MICROSECOND, created_at, UTC_TIMESTAMP(6)), first_id \
-            FROM (SELECT queue, COUNT(*) AS total, MIN(id) AS first_id FROM ondue_outbox GROUP BY queue LIMIT 1000) AS counts \
+            FROM (SELECT queue, COUNT(*) AS total, MIN(id) AS first_id FROM ondue_outbox \
+            GROUP BY queue LIMIT 1000) AS counts \
             STRAIGHT_JOIN ondue_outbox ON id = first_id",
 };

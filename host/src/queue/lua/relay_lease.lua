@@ -1,6 +1,6 @@
 -- Takes, renews or gives up the lease of the outbox's relay, and stores what its holder reports.
 -- request: token; lease_ms, which is 0 to give it up; `take`, unless it must be held already; report, fields to store
--- answer:  {whether the caller holds it, how many rows have ever been applied, the clocks' offset, the holder's database}
+-- answer:  {whether the caller holds it, the count of applied rows, the clocks' offset, the holder's database}
 
 local call = require('call')
 local keys = require('keys')

@@ -87,8 +87,8 @@ impl Ledger {
         self.order.push_back(key);
     }
 
-    /// Applies those of the rows that Redis does not have yet, and tells what came of each. Once it returns without an
-    /// error, Redis holds them all as durably as the queue's setting asks.
+    /// Applies those of the rows that Redis does not have yet, and tells what came of each. It gives `release` the keys
+    /// of the rows that may be deleted, as soon as Redis holds them as durably as the queue's setting asks.
     ///
     /// `offset_us` is kept for the next holder's [`Lease`].
     pub async fn apply(
@@ -96,16 +96,19 @@ impl Ledger {
         mut rows: Vec<Row>,
         offset_us: i64,
         mut tell: impl FnMut(&Row, Outcome),
+        mut release: impl FnMut(Vec<Key>),
     ) -> Result<(), Refusal> {
-        let mut seen = HashSet::with_capacity(rows.len());
+        let (mut seen, mut unreleased) = (HashSet::with_capacity(rows.len()), Vec::new());
         rows.retain(|row| {
-            let is_new = !self.known.contains(&row.key) && seen.insert(row.key);
-            if !is_new {
-                tell(row, Outcome::Repeated);
+            if self.known.contains(&row.key) {
+                unreleased.push(row.key);
+            } else if seen.insert(row.key) {
+                return true;
             }
-            is_new
+            tell(row, Outcome::Repeated);
+            false
         });
-        let (has_only_repeats, rows) = (rows.is_empty(), rows::changes_beside_their_tasks(rows));
+        let rows = rows::changes_beside_their_tasks(rows);
         let mut rest = rows.as_slice();
         while let Some(batch) = rest.split_off(..rows::batch_length(rest)).filter(|batch| !batch.is_empty()) {
             let outcomes = self.apply_batch(batch, offset_us).await?;
@@ -113,11 +116,16 @@ impl Ledger {
             for (row, outcome) in batch.iter().zip(outcomes) {
                 self.note(row.key);
                 tell(row, outcome);
+                unreleased.push(row.key);
+            }
+            if self.queue.durable_link.is_none() {
+                release(std::mem::take(&mut unreleased));
             }
         }
-        // An empty batch checks that this Redis has all of the rows, and its confirmation covers them all.
-        if has_only_repeats || self.queue.durable_link.is_some() {
+        if !unreleased.is_empty() {
+            // An empty batch checks that this Redis has all of the rows, and its confirmation covers them all.
             self.apply_batch(&[], offset_us).await?;
+            release(unreleased);
         }
         Ok(())
     }

@@ -10,17 +10,25 @@ on_each_server!(
     a_script_that_arrives_after_a_takeover_is_refused,
     a_late_deletion_spares_a_new_row_with_the_same_id,
     rows_that_a_restore_brings_back_are_not_applied_again,
+    a_row_that_redis_has_forgotten_does_not_repeat_its_sql,
     the_daemon_serves_on_while_the_database_is_down_or_hangs,
     producers_never_deadlock_with_relays_that_come_and_go,
 );
 
 /// Without a history, nothing but the relay's own memory keeps a finished task from being added again.
 const NO_HISTORY: [&str; 2] = ["--keep-done", "0"];
-/// In each call that applies rows, and in each statement that deletes them.
+/// In each call that applies rows.
 const APPLYING: &str = "\"row_keys\"";
 
 fn deleting(kind: Kind) -> &'static str {
     if kind == Kind::Postgres { "DELETE FROM ondue_outbox WHERE queue" } else { "DELETE ondue_outbox" }
+}
+
+fn restoring(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Postgres => "INSERT INTO ondue_outbox OVERRIDING SYSTEM VALUE SELECT * FROM backup",
+        Kind::Mysql => "INSERT INTO ondue_outbox SELECT * FROM backup",
+    }
 }
 
 /// A daemon that relays and runs nothing, so that stopping it holds up no task.
@@ -97,16 +105,30 @@ fn rows_that_a_restore_brings_back_are_not_applied_again(kind: Kind) {
     shop.db.run("CREATE TABLE backup AS SELECT * FROM ondue_outbox");
     let mut first = shop.relay(&NO_HISTORY);
     shop.assert_ran_once(0..3000);
-    let overriding = if kind == Kind::Postgres { "OVERRIDING SYSTEM VALUE" } else { "" };
-    let restore = format!("INSERT INTO ondue_outbox {overriding} SELECT * FROM backup");
     let_pass(&shop.world, 700);
-    shop.db.run(&restore);
+    shop.db.run(restoring(kind));
     shop.assert_ran_once(0..3000);
 
     first.stop();
-    shop.db.run(&restore);
+    shop.db.run(restoring(kind));
     let _second = shop.relay(&NO_HISTORY);
     shop.assert_ran_once(0..3000);
+}
+
+fn a_row_that_redis_has_forgotten_does_not_repeat_its_sql(kind: Kind) {
+    let shop = Shop::of(World::standalone(&[]), Database::start(kind));
+    shop.world.plugin("probe", "probe", &shop.db.grant(&shop.world));
+    shop.db.run("CREATE TABLE stock (n int); INSERT INTO stock VALUES (0)");
+    shop.insert([json!({ "executor": "probe", "id": "t", "param": [["sql", "UPDATE stock SET n = n + 1"]] })]);
+    shop.db.run("CREATE TABLE backup AS SELECT * FROM ondue_outbox");
+    let _daemon = shop.relay(&[]);
+    shop.world.wait_for("t", State::Done);
+    shop.wait_for_rows(0);
+
+    shop.world.redis().run("FLUSHALL");
+    shop.db.run(restoring(kind));
+    shop.world.wait_for("t", State::Done);
+    assert_eq!(shop.db.value("SELECT n FROM stock"), "1");
 }
 
 #[test]
@@ -123,10 +145,9 @@ fn redis_remembers_a_bounded_number_of_rows_and_an_older_one_keeps_its_key() {
     assert_eq!(shop.world.redis().call::<u64>(("HLEN", &key)), 4200);
     assert_eq!(shop.world.redis().call::<i64>(("TTL", &key)), -1);
 
-    let restore = "INSERT INTO ondue_outbox OVERRIDING SYSTEM VALUE SELECT * FROM backup";
     let task = shop.world.show(&shop.world.list(State::Scheduled)[0].id);
     assert_eq!(task.idempotency_key.as_ref(), Some(&task.id));
-    shop.db.run(restore);
+    shop.db.run(restoring(Kind::Postgres));
     shop.wait_for_rows(0);
     let counts = shop.world.stats().counts;
     assert_eq!((counts.scheduled, counts.dead), (1, 1));
@@ -142,12 +163,13 @@ fn deleted_rows_that_cannot_be_vacuumed_are_not_read_at_each_poll() {
     shop.wait_for_rows(0);
     let counters = || {
         let row = shop.db.rows(
-            "SELECT idx_scan, idx_tup_read + (SELECT seq_scan * 20000 FROM pg_stat_user_tables WHERE relname = 'ondue_outbox') \
+            "SELECT idx_scan, idx_tup_read + (SELECT seq_scan * 20000 FROM pg_stat_user_tables \
+             WHERE relname = 'ondue_outbox') \
              FROM pg_stat_user_indexes WHERE relname = 'ondue_outbox'",
         );
         [0, 1].map(|column| row[0][column].parse::<u64>().unwrap())
     };
-    // The count of the whole table still reads them, about once a second.
+    // The count of the whole table still reads them, every few seconds.
     until("polls that read few entries", || {
         let before = counters();
         let after = eventually("more polls", || Some(counters()).filter(|after| after[0] > before[0] + 200));

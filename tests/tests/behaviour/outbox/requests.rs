@@ -108,9 +108,10 @@ fn a_delay_counts_from_the_insert(kind: Kind) {
 #[test]
 fn a_redis_whose_clock_is_ahead_of_the_databases_makes_nothing_early() {
     let shop = Shop::new(Kind::Postgres);
-    // The relay's own function comes before the catalogue's, and so sets the database's clock an hour back.
+    // This function comes before the catalogue's in the search path, and so sets the database's clock an hour back.
     shop.db.run(
-        "CREATE FUNCTION public.clock_timestamp() RETURNS timestamptz RETURN pg_catalog.clock_timestamp() - interval '1h'; \
+        "CREATE FUNCTION public.clock_timestamp() RETURNS timestamptz \
+         RETURN pg_catalog.clock_timestamp() - interval '1h'; \
          ALTER TABLE ondue_outbox ALTER created_at SET DEFAULT public.clock_timestamp(); \
          ALTER DATABASE shop SET search_path = public, pg_catalog",
     );
@@ -277,7 +278,11 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
-    fn a_request_is_read_as_what_its_verb_says(id in "[^\\p{Cc}]{1,20}", minutes in 1..100_000_u64, param in any::<String>()) {
+    fn a_request_is_read_as_what_its_verb_says(
+        id in "[^\\p{Cc}]{1,20}",
+        minutes in 1..100_000_u64,
+        param in any::<String>(),
+    ) {
         let parse = |json: Value| RowRequest::parse(json.to_string().as_bytes(), 1);
         let delay = When::In(ms(minutes * 60_000));
         let is_cancel = matches!(parse(json!({ "cancel": id })), Ok(RowRequest::Cancel(read)) if read == id);

@@ -143,6 +143,10 @@ fn lag_and_outcomes_show_in_stats_the_api_and_the_metrics() {
     for outcome in ["added", "exists", "cancelled", "moved", "too_late", "unknown_id", "dead"] {
         assert_has!(metrics(), format!("ondue_outbox_relayed_total{{queue=\"ondue\",outcome=\"{outcome}\"}} 1\n"));
     }
+    let alerts = page("../deploy/alerts.yml");
+    let in_alerts: Vec<_> = alerts.split(['(', ')']).filter(|word| word.starts_with("ondue_outbox_")).collect();
+    assert_eq!(in_alerts.len(), 3);
+    in_alerts.into_iter().for_each(|name| assert_has!(metrics(), format!("# TYPE {name} ")));
     api.daemon.stop();
     assert_eq!(shop.wait_for_reason("no daemon relays it").relay, None);
 }
@@ -161,4 +165,26 @@ fn the_documented_redis_acl_is_enough() {
     shop.insert([numbered(0)]);
     shop.assert_ran_once(0..1);
     assert_has!(shop.world.ondue(&["stats", "--redis", &url]).exits(0).stdout, "relayed by");
+}
+
+#[test]
+fn the_lilishop_guides_row_reaches_the_shop_as_its_filter_expects() {
+    let (shop, mock) = (Shop::new(Kind::Mysql), Mock::default());
+    let manifest =
+        page("../deploy/lilishop/promotionTimeTriggerExecutor.toml").replace("http://127.0.0.1:8886", &mock.url(""));
+    shop.world.plugin("webhook", "webhook", "");
+    shop.world.write("plugins/promotionTimeTriggerExecutor.toml", manifest);
+    let insertion =
+        |name| page(name).split("```").find_map(|block| block.strip_prefix("sql").map(str::to_owned)).unwrap();
+    assert_eq!(insertion("lilishop.md"), insertion("lilishop.zh.md"));
+    shop.db.run(&insertion("lilishop.md"));
+    shop.insert([json!({ "move": "pintuan:7", "in": "0s" })]);
+
+    let mut command = shop.world.command(&["run", "--outbox", &shop.db.url()]);
+    let _daemon = shop.world.daemon_from(command.env("TRIGGER_SIGNING_KEY", format!("whsec_{}", "a".repeat(32))));
+    shop.world.wait_for("pintuan:7", State::Done);
+    assert_eq!(
+        mock.bodies(),
+        [r#"{"triggerExecutor": "promotionTimeTriggerExecutor", "param": {"pintuanId": "7", "orderSn": "O42"}}"#]
+    );
 }

@@ -37,7 +37,8 @@ function adding.prepare(request)
 
   -- `may_be_stored` says that the caller has stored tasks of its own since `prepare`.
   return function(i, may_be_stored)
-    local id, outcome = ids[i], nil
+    local id = ids[i]
+    local outcome
     local old = (is_stored[id] or may_be_stored) and record.load(id)
     if old and not replaces[i] then
       times[i], outcome = record.due(old), old.status.state
