@@ -20,8 +20,8 @@ const SIZE_STEP: usize = 64;
 pub struct Settlement<'a> {
     pub executor: &'a str,
     pub token: &'a str,
-    /// None of the claim's other tasks is still running.
-    pub is_last: bool,
+    /// How many tasks the claim took.
+    pub claimed: usize,
     /// The daemon is stopping, so a write that would wait for a reserved key commits now, and the key's holder loses again.
     pub cannot_wait: bool,
     pub endings: Vec<(&'a Label, &'a Ending)>,
@@ -69,7 +69,7 @@ struct Request<'a> {
 struct ClaimRequest<'a> {
     executor: &'a str,
     token: &'a str,
-    is_last: bool,
+    claimed: usize,
     cannot_wait: bool,
     ids: Vec<&'a str>,
     groups: Vec<&'a str>,
@@ -161,7 +161,7 @@ impl<'a> Settlement<'a> {
         prepared: &mut impl Iterator<Item = &'a [Prepared<'a>]>,
         call: &mut Call<'a>,
     ) -> ClaimRequest<'a> {
-        let &Self { executor, token, is_last, cannot_wait, ref endings } = self;
+        let &Self { executor, token, claimed, cannot_wait, ref endings } = self;
         call.executor(executor);
         let shapes: Vec<Shape> =
             endings.iter().enumerate().map(|(index, (label, ending))| Shape::of(index, label, ending)).collect();
@@ -184,7 +184,7 @@ impl<'a> Settlement<'a> {
             EndingRequest { count: alike.len(), shape: shapes[alike[0]], effects }
         });
         let ids = sorted().map(|(label, _)| &*label.id).collect();
-        ClaimRequest { executor, token, is_last, cannot_wait, ids, groups, results, endings: endings.collect() }
+        ClaimRequest { executor, token, claimed, cannot_wait, ids, groups, results, endings: endings.collect() }
     }
 }
 

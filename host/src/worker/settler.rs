@@ -229,7 +229,7 @@ fn by_claim(batch: &[Ended], cannot_wait: bool) -> Vec<Settlement<'_>> {
     let settlements = claims.into_iter().map(|(lease, endings)| Settlement {
         executor: &lease.plugin.executor,
         token: &lease.token,
-        is_last: lease.unsettled.load(SeqCst) == endings.len(),
+        claimed: lease.tasks.len(),
         cannot_wait,
         endings,
     });

@@ -25,6 +25,23 @@ fn tasks_survive_sigkill_at_no_cost_in_attempts() {
 }
 
 #[test]
+fn a_task_comes_back_if_a_failover_undoes_its_settlement_but_not_its_claim() {
+    let (mut world, first, second) = (World::standalone(&[]), Mock::default(), Mock::default());
+    world.plugin("probe", "probe", &format!("allow_http = [{:?}, {:?}]", first.url(""), second.url("")));
+    let ids = world.add_all([&first, &second].map(|mock| probe(json!([at_gate(mock)]))));
+    let _daemon = world.daemon(&["--lease", "3s"]);
+    [&first, &second].iter().for_each(|mock| mock.wait_for_open(1));
+    assert_eq!(world.redis().call::<u64>(("HLEN", world.key("claims"))), 1);
+    world.redis().run("SAVE");
+    first.open_gate();
+    world.wait_for(&ids[0].id, State::Done);
+    world.redis_mut().restart();
+    second.open_gate();
+    assert_eq!((world.drain().done, world.show(&ids[0].id).lost_leases), (2, 1));
+    assert_eq!(world.redis().call::<u64>(("EXISTS", world.key("claims"), world.key("claims-settled"))), 0);
+}
+
+#[test]
 fn a_frozen_daemons_outcome_and_effects_are_refused() {
     let (world, mock) = gated("");
     let frozen = world.daemon(&SHORT_LEASE);

@@ -1,6 +1,6 @@
 -- Records how attempts ended. Only the holder of a claim's token may, and only until its lease is reaped.
--- request: claims, each with executor, token, is_last (none of its other tasks is still running), cannot_wait (its
---          writes do not wait for reserved keys) and
+-- request: claims, each with executor, token, claimed (how many tasks it took), cannot_wait (its writes do not
+--          wait for reserved keys) and
 --          ids, groups, results   its tasks; by index, the group ('' for none) and the result's index in ARGV (0 for
 --                                 none); either column is empty if no task has one
 --          endings                as attempts.lua has them, each for the next `count` tasks, which also share `bytes`
@@ -37,7 +37,6 @@ local function settle(claim, batch, ending)
     local phase = ending.committed and 'committed' or claim.cannot_wait and 'hurried' or nil
     local kind, detail = effects.begin(claim.executor, id, fields, wanted, phase)
     if kind then
-      claim.is_last = false
       return reject(claim, batch, kind, detail)
     end
   end
@@ -95,7 +94,7 @@ return call.run(function(request)
 
   local touched = request.has_effects and effects.touched or {}
   for _, claim in ipairs(request.claims) do
-    local statuses, first = store.values(status.key, claim.ids), 1
+    local statuses, first, rejected_before = store.values(status.key, claim.ids), 1, #rejections
     if claim.groups[1] then
       lines.prefetch(claim.executor, claim.groups)
     end
@@ -105,9 +104,7 @@ return call.run(function(request)
       end
       first = first + ending.count
     end
-    if claim.is_last then
-      claims.close(claim.token)
-    end
+    claims.note_settled(claim.token, #claim.ids - (#rejections - rejected_before), claim.claimed)
   end
   -- Less than one step of trim.lua can wait until the daemon next trims anyway.
   local tasks, bytes = history.excess()

@@ -19,6 +19,8 @@ pub struct Attempt {
     label: Label,
     executor: usize,
     token: String,
+    /// How many tasks its claim took.
+    claimed: usize,
     reserves_state: bool,
     /// By key, what Redis gave and what the model had.
     reads: BTreeMap<u8, (Option<StateValue>, Option<u64>)>,
@@ -126,7 +128,7 @@ impl Model<'_> {
                     ),
                 );
                 let (token, reserves_state, reads) = (token.clone(), opened.reserves_state, BTreeMap::new());
-                self.attempts.push(Attempt { id, label, executor, token, reserves_state, reads });
+                self.attempts.push(Attempt { id, label, executor, token, claimed: count, reserves_state, reads });
                 self.is_rate_spent |= limits.rate.is_some();
             }
             claimed += count;
@@ -198,7 +200,7 @@ impl Model<'_> {
 
     pub(super) fn read(&mut self, index: usize, key: u8) {
         let is_held = self.held(index).is_some();
-        let &Attempt { id, executor, reserves_state, ref label, ref token, ref reads } = &self.attempts[index];
+        let &Attempt { id, executor, reserves_state, ref label, ref token, ref reads, .. } = &self.attempts[index];
         if reads.contains_key(&key) {
             return;
         }
@@ -255,12 +257,11 @@ impl Model<'_> {
     }
 
     fn send(&self, index: usize, ending: &Ending) -> Option<(Refusal, u8)> {
-        let Attempt { executor, token, label, .. } = &self.attempts[index];
-        let is_last = self.attempts.iter().filter(|other| other.token == *token).count() == 1;
+        let Attempt { executor, token, label, claimed, .. } = &self.attempts[index];
         let settlement = Settlement {
             executor: EXECUTORS[*executor],
             token,
-            is_last,
+            claimed: *claimed,
             cannot_wait: false,
             endings: vec![(label, ending)],
         };

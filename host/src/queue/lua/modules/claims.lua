@@ -6,7 +6,7 @@ local keys = require('keys')
 local now = require('clock').now
 local store = require('store')
 
-local CLAIMS, LEASES = keys.fixed('claims'), keys.fixed('leases')
+local CLAIMS, LEASES, SETTLED = keys.fixed('claims'), keys.fixed('leases'), keys.fixed('claims-settled')
 
 local claims = { leases = LEASES }
 
@@ -40,6 +40,15 @@ end
 function claims.close(token)
   store.write('ZREM', LEASES, token)
   store.write('HDEL', CLAIMS, token)
+  store.write('HDEL', SETTLED, token)
+end
+
+-- Closes a claim once all of its tasks are settled. The count is kept here and not by the daemon, since a failover can
+-- undo a settlement that the daemon has seen recorded. The claim then stays, and its tasks come back when it is reaped.
+function claims.note_settled(token, count, claimed)
+  if count == claimed or (count > 0 and store.call('HINCRBY', SETTLED, token, store.decimal(count)) >= claimed) then
+    claims.close(token)
+  end
 end
 
 return claims

@@ -29,7 +29,7 @@ local sound_executors = {}
 local QUEUE_KEYS = {
   HLEN = {
     'tasks', 'blobs', 'results', 'failures', 'failure-bytes', 'counts', 'claims', 'stops', 'histories', 'state',
-    'reservations', 'finished-ids',
+    'reservations', 'finished-ids', 'claims-settled',
   },
   ZCARD = {
     'headers', 'lines', 'expiries', 'leases', 'dead', 'history-ages', 'history-by-tasks', 'history-by-bytes',
