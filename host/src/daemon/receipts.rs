@@ -1,17 +1,20 @@
 //! The loop that looks after the plugins' databases: it sweeps a queue's receipts, and closes idle connections.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
 use crate::database::Database;
-use crate::database::receipts::{Candidate, Fate, Sweep};
+use crate::database::receipts::{Candidate, Fate, SWEPT_AT_ONCE, Sweep};
 use crate::queue::{self, Queue};
 use crate::registry::Plugins;
 use crate::task::text::printable;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// A sweep ends once it has met this many receipts of tasks that are still pending.
+const MOST_STAYING: usize = 16 * SWEPT_AT_ONCE;
 
 pub(super) async fn run(queue: Queue, mut plugins: watch::Receiver<Arc<Plugins>>) -> queue::Result<()> {
     _ = plugins.wait_for(|plugins| plugins.first_scan_done).await;
@@ -40,20 +43,25 @@ pub(super) async fn run(queue: Queue, mut plugins: watch::Receiver<Arc<Plugins>>
 async fn sweep(queue: &Queue, database: &Database) -> anyhow::Result<()> {
     let mut sweep = Sweep::start(database, queue.name()).await?;
     for is_old in [true, false] {
-        let mut skipped = 0;
-        while let candidates = sweep.candidates(is_old, skipped).await?
-            && !candidates.is_empty()
-        {
-            let tasks: Vec<_> = candidates.iter().map(|row| (&*row.task_id, &*row.key)).collect();
+        // Rows that stay as they are come again in each page, in no fixed place, so each page is longer by as many.
+        let mut staying = HashSet::new();
+        while staying.len() < MOST_STAYING {
+            let page = sweep.candidates(is_old, SWEPT_AT_ONCE + staying.len()).await?;
+            let new = page.into_iter().filter(|row| !staying.contains(&row.key));
+            let new: Vec<Candidate> = new.take(SWEPT_AT_ONCE).collect();
+            let is_last = new.len() < SWEPT_AT_ONCE;
+            let tasks: Vec<_> = new.iter().map(|row| (&*row.task_id, &*row.key)).collect();
             let mut needs = queue.need_receipts(&tasks).await?.into_iter();
-            let (needed, settled): (Vec<Candidate>, _) =
-                candidates.into_iter().partition(|_| needs.next() == Some(true));
-            let mut changed = sweep.apply(if is_old { Fate::Deleted } else { Fate::Settled }, &settled).await?;
+            let (needed, settled): (Vec<Candidate>, _) = new.into_iter().partition(|_| needs.next() == Some(true));
+            let changed = sweep.apply(if is_old { Fate::Deleted } else { Fate::Settled }, &settled).await?;
             if is_old {
-                changed += sweep.apply(Fate::Pending, &needed).await?;
+                sweep.apply(Fate::Pending, &needed).await?;
             }
-            // What has not changed would come again.
-            skipped += (needed.len() + settled.len()).saturating_sub(changed);
+            staying.extend(needed.into_iter().map(|row| row.key));
+            // If none has changed, another daemon is at the same work.
+            if is_last || (changed == 0 && !settled.is_empty()) {
+                break;
+            }
         }
     }
     Ok(())

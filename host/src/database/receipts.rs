@@ -39,7 +39,7 @@ CREATE TABLE IF NOT EXISTS ondue_receipts (
 ";
 
 /// As many as one call to Redis should ask about.
-const SWEPT_AT_ONCE: usize = 256;
+pub const SWEPT_AT_ONCE: usize = 256;
 
 /// The statements that create the table.
 pub fn schema(dialect: Dialect) -> &'static str {
@@ -212,13 +212,13 @@ impl<'a> Sweep<'a> {
         if is_old { self.clock().1 } else { "settled_at IS NULL" }
     }
 
-    /// The next old rows, or else the next that are not marked, after the first `skipped`.
-    pub async fn candidates(&mut self, is_old: bool, skipped: usize) -> Result<Vec<Candidate>, Error> {
+    /// Old rows, or else rows that are not marked.
+    pub async fn candidates(&mut self, is_old: bool, most: usize) -> Result<Vec<Candidate>, Error> {
         let statement = format!(
-            "SELECT task_key, task_id FROM ondue_receipts WHERE queue = ? AND {} ORDER BY settled_at LIMIT {SWEPT_AT_ONCE} OFFSET ?",
+            "SELECT task_key, task_id FROM ondue_receipts WHERE queue = ? AND {} ORDER BY settled_at LIMIT ?",
             self.condition(is_old)
         );
-        let rows = self.run(&statement, &[Value::Text(self.queue.into()), Value::Integer(skipped as i64)]).await?.rows;
+        let rows = self.run(&statement, &[Value::Text(self.queue.into()), Value::Integer(most as i64)]).await?.rows;
         let text = |value: &Value| String::from_utf8_lossy(value.as_bytes().unwrap_or_default()).into_owned();
         Ok(rows.iter().map(|row| Candidate { key: text(&row[0]), task_id: text(&row[1]), is_old }).collect())
     }

@@ -65,6 +65,12 @@ pub(super) fn check(dialect: Dialect, statement: &str) -> Result<(), Error> {
     }
 }
 
+/// For a statement on MySQL that has passed [`check`].
+pub(super) fn is_about_savepoint(mut statement: &str) -> bool {
+    let first = next_word(Dialect::Mysql, &mut statement);
+    ["SAVEPOINT", "RELEASE", "ROLLBACK"].iter().any(|word| word.eq_ignore_ascii_case(first))
+}
+
 /// Skips white space, comments and opening parentheses, and takes a word. It is empty where anything else comes first.
 fn next_word<'a>(dialect: Dialect, rest: &mut &'a str) -> &'a str {
     let is_mysql = dialect == Dialect::Mysql;

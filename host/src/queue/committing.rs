@@ -59,6 +59,9 @@ impl Queue {
 
     /// For each id and idempotency key, whether that task may yet run or be settled from its receipt.
     pub async fn need_receipts(&self, tasks: &[(&str, &str)]) -> Result<Vec<bool>> {
+        if tasks.is_empty() {
+            return Ok(Vec::new());
+        }
         let ids: Vec<&str> = tasks.iter().map(|(id, _)| *id).collect();
         let mut read = redis::pipe();
         read.cmd("HMGET").arg(self.keys.of("tasks")).arg(&ids).cmd("HMGET").arg(self.keys.of("status")).arg(&ids);

@@ -116,6 +116,19 @@ fn postgres_gives_its_other_types_as_text_and_reads_text_as_the_type_that_it_nee
 }
 
 #[test]
+fn mysql_gives_what_is_no_date_or_time_as_text() {
+    let database = shop(Kind::Mysql);
+    database.run(
+        "SET sql_mode = ''; CREATE TABLE t (a time(2), b date, c bit(9), d year, e enum('x'), f int AUTO_INCREMENT KEY); \
+         INSERT INTO t VALUES ('-30:00:00.5', '0000-00-00', 257, 2027, 'x', 6)",
+    );
+    let (world, _daemon) = serving(&database, "", "");
+    let read = world.ask(json!([["sql", "SELECT a, b, c, d, e FROM t"], ["sql", "INSERT INTO t () VALUES ()"]]));
+    let row = json!([{ "text": "-30:00:00.5" }, { "text": "0000-00-00" }, { "integer": "257" }, { "integer": "2027" }, { "text": "x" }]);
+    assert_eq!((&read[0]["rows"][0], &read[1]["last_insert_id"]), (&row, &json!(7)));
+}
+
+#[test]
 fn any_text_bytes_or_number_is_bound_as_a_value() {
     for kind in Kind::ALL {
         let database = shop(kind);
@@ -194,6 +207,7 @@ fn what_would_commit_early_is_refused() {
             Kind::Postgres => &["SELECT 1; COMMIT", ";COMMIT", "DO $$ BEGIN COMMIT; END $$", "PREPARE TRANSACTION 'a'"],
             Kind::Mysql => &[
                 "SELECT 1; COMMIT",
+                "SAVEPOINT a; COMMIT",
                 "CREATE TABLE t (a int)",
                 "TRUNCATE stock",
                 "/*! COMMIT */",

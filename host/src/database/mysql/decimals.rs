@@ -22,12 +22,16 @@ pub fn with_casts<'a>(statement: &'a str, parameters: &[Value]) -> Cow<'a, str> 
     (cast + &statement[copied..]).into()
 }
 
-/// How many digits a decimal has after its point. `None` if it needs no cast, as it travels as an integer.
+/// How many digits a decimal has after its point. `None` if it travels as an integer, or if a double holds it better
+/// than a `DECIMAL` would.
 fn places(value: &Value) -> Option<i64> {
     let Value::Decimal(text) = value else { return None };
     let (digits, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
-    let places = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i64);
-    text.parse::<u64>().is_err().then_some(places.saturating_sub(exponent.parse().ok()?).clamp(0, MOST_PLACES))
+    let fraction = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i64);
+    let (places, size) = (fraction.saturating_sub(exponent.parse().ok()?).max(0), text.parse::<f64>().ok()?.abs());
+    let kept = places.min(MOST_PLACES);
+    let fits = size <= 10_f64.powi(65 - kept as i32) && (places == kept || size >= 1e-14);
+    (fits && text.parse::<u64>().is_err()).then_some(kept)
 }
 
 /// Where each `?` is that is outside quotes and comments.
@@ -61,6 +65,13 @@ fn placeholders(text: &[u8]) -> impl Iterator<Item = usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_cast_makes_a_decimal_zero_or_cuts_off_its_front() {
+        for text in ["1e-40", "1e70"] {
+            assert_eq!(with_casts("?", &[Value::Decimal(text.into())]), "?");
+        }
+    }
 
     #[test]
     fn only_a_decimals_own_placeholder_is_cast() {

@@ -10,11 +10,13 @@ use mysql_async::{ClientIdentity, Conn, DriverError, Opts, OptsBuilder, Params, 
 
 use super::address::{BAD_CERTIFICATE, NO_TLS, SYSTEM_ROOTS, SslMode};
 use super::connection::{Begin, KEEPALIVE, State};
+use super::statement::is_about_savepoint;
 use super::value::{Collector, MOST_BYTES, over_the_limit};
 use super::{Address, Error, Kind, Value};
 
 /// Resetting a session gives it the server's character set, and its time zone.
 const SET_UP: &str = "SET NAMES utf8mb4, autocommit = 1";
+const UNSUPPORTED_PS: u16 = 1295;
 
 pub(super) struct Client {
     conn: Conn,
@@ -131,6 +133,10 @@ impl Client {
         let named = || Error::refusal("42000", "a statement's parameters are written as ?, and not as :name");
         let prepared = match self.conn.prep(decimals::with_casts(statement, parameters)).await {
             Err(mysql_async::Error::Driver(DriverError::MixedParams)) => return Err(named()),
+            // MySQL cannot prepare these. That it has come to say so shows that the text is only one statement.
+            Err(mysql_async::Error::Server(error)) if error.code == UNSUPPORTED_PS && is_about_savepoint(statement) => {
+                return Ok(self.conn.query_drop(statement).await?);
+            }
             prepared => prepared?,
         };
         if usize::from(prepared.num_params()) != bound.len() {

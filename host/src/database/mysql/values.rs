@@ -63,7 +63,6 @@ pub fn write(value: &Value, zone: Option<&TimeZone>) -> Result<Wire, Error> {
 
 pub fn read(value: Wire, column: &Column, zone: Option<&TimeZone>) -> Value {
     let kind = column.column_type();
-    let as_printed = |value: &Wire| Value::Text(value.as_sql(true).trim_matches('\'').into());
     match value {
         Wire::NULL => Value::Null,
         Wire::Int(number) => Value::Integer(number),
@@ -77,7 +76,7 @@ pub fn read(value: Wire, column: &Column, zone: Option<&TimeZone>) -> Value {
             let Some(time) =
                 date.zip(time_of_day(hour, minute, second, micros)).map(|(date, time)| date.to_datetime(time))
             else {
-                return as_printed(&value);
+                return Value::Text(value.as_sql(true).trim_matches('\'').into());
             };
             let moment =
                 zone.filter(|_| kind == ColumnType::MYSQL_TYPE_TIMESTAMP).and_then(|zone| zone.to_timestamp(time).ok());
@@ -88,9 +87,15 @@ pub fn read(value: Wire, column: &Column, zone: Option<&TimeZone>) -> Value {
             }
         }
         // A TIME may also be a duration, which is negative or longer than a day.
-        Wire::Time(is_negative, days, hour, minute, second, micros) => time_of_day(hour, minute, second, micros)
-            .filter(|_| !is_negative && days == 0)
-            .map_or_else(|| as_printed(&value), |time| Value::Time(time.to_string())),
+        Wire::Time(is_negative, days, hour, minute, second, micros) => {
+            let (sign, hours) = (if is_negative { "-" } else { "" }, days * 24 + u32::from(hour));
+            let fraction = format!(".{micros:06}");
+            let text = format!(
+                "{sign}{hours:02}:{minute:02}:{second:02}{}",
+                fraction.trim_end_matches('0').trim_end_matches('.')
+            );
+            if is_negative || hours > 23 { Value::Text(text) } else { Value::Time(text) }
+        }
     }
 }
 
