@@ -6,7 +6,7 @@ use std::time::Instant;
 use ondue::{State, Task};
 use ondue_tests::{block_on, ms, now_ms};
 
-use crate::faults::{Stage, Topology};
+use crate::faults::{Fault, Stage, Topology};
 use crate::orders::{COUNTERS, FOLLOW_UP_MS, Order, Sequel, Work, follow_up_name, name_in};
 
 /// All that is known of one name after the campaign.
@@ -24,6 +24,7 @@ struct Facts {
 /// Which tasks Redis may rightly have no record of.
 #[derive(Clone, Copy, PartialEq)]
 enum Forgets {
+    Nothing,
     /// At `maxmemory` it drops done and cancelled tasks. It still counts those that are done.
     History,
     /// A failover may undo an add that was not yet acknowledged, even if the task has run by then.
@@ -45,12 +46,16 @@ pub struct Audit {
     pub evidence: String,
 }
 
-pub fn audit(stage: &mut Stage, orders: &[Order]) -> Audit {
+pub fn audit(stage: &mut Stage, plan: &[Fault], orders: &[Order]) -> Audit {
     let (mut violations, retried) = drain(stage, orders);
     violations.extend(stage.broken_daemons());
     let (facts, nothing, mut evidence) = (gather(stage), Facts::default(), String::new());
     let facts_of = |name: &str| facts.get(name).unwrap_or(&nothing);
-    let forgets = if stage.topology == Topology::Standalone { Forgets::History } else { Forgets::UnacknowledgedAdds };
+    let forgets = match stage.topology {
+        Topology::Standalone if plan.contains(&Fault::FillMemory) => Forgets::History,
+        Topology::Standalone => Forgets::Nothing,
+        Topology::Sentinel | Topology::Cluster => Forgets::UnacknowledgedAdds,
+    };
     for order in orders {
         let (own, next) = (facts_of(&order.name), facts_of(&follow_up_name(&order.name)));
         if let Err(violation) = judge(order, own, next, forgets) {
@@ -182,6 +187,8 @@ fn judge(order: &Order, own: &Facts, next: &Facts, forgets: Forgets) -> Result<(
     let is_cancel_sent = order.sequel.cancels() && (own.cancel_ordered || !order.in_outbox);
     let Some(state) = own.state(forgets, is_cancel_sent) else {
         require(!own.ordered && !order.acknowledged, "was lost")?;
+        let may_have_run = forgets == Forgets::UnacknowledgedAdds;
+        require(own.changes == 0 || may_have_run, "is unknown to Redis, and its SQL committed")?;
         return require(own.messages == 0 && next.tasks.is_empty(), "is unknown to Redis, and had effects");
     };
 

@@ -32,7 +32,7 @@ pub enum Topology {
     Cluster,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fault {
     Kill,
     /// Past the lease.
@@ -75,8 +75,8 @@ impl Topology {
     pub fn faults_with_database(self, is_short: bool) -> Vec<Fault> {
         use Fault::*;
         let (own, few): (_, &[Fault]) = match self {
-            Self::Standalone => (LateCommit, &[Kill, Freeze, RestartRedis, DropConnections, LoseReplies, FillMemory]),
-            Self::Sentinel | Self::Cluster => (LossyFailover, &[Kill]),
+            Self::Standalone => (LateCommit, &[Kill, Freeze, RestartRedis, LoseReplies]),
+            Self::Sentinel | Self::Cluster => (LossyFailover, &[]),
         };
         let others = if is_short { few.to_vec() } else { self.faults() };
         [vec![own, CrashDatabase, DropDatabaseConnections, LoseCommitReplies], others].concat()

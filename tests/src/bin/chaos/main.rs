@@ -138,7 +138,7 @@ fn campaign_with_database(mut stage: Stage, plan: &[Fault], random: &mut StdRng,
         }
     });
     let orders: Vec<_> = producers.orders.into_inner().unwrap().into_values().collect();
-    let audit = audit::audit(&mut stage, &orders);
+    let audit = audit::audit(&mut stage, plan, &orders);
     report(plan, &audit.summary, &audit.violations);
     if keeps_evidence && !audit.violations.is_empty() {
         let dir = root().join(format!("target/chaos-evidence/{}", now_ms()));

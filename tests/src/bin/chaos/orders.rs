@@ -21,6 +21,8 @@ pub const FOLLOW_UP_MS: u64 = 100;
 pub const COUNTERS: usize = 4;
 /// Longer than any campaign.
 const FAR_MS: u64 = 24 * 3_600_000;
+/// The rows of `totals` that are locked in pairs. With a single pair, a backlog spends most of its time in deadlocks.
+const PAIRED: usize = 16;
 const BATCH: usize = 6;
 
 /// What a task does besides changing its rows.
@@ -187,10 +189,10 @@ impl Producers {
             json!(["sleep", random.random_range(0..20)]),
         ];
         if work == Work::Deadlocks {
-            let first = random.random_range(0..2);
-            steps.extend([add_to(first), json!(["sleep", 10]), add_to(1 - first)]);
+            let first = random.random_range(0..PAIRED);
+            steps.extend([add_to(first), json!(["sleep", 10]), add_to(first ^ 1)]);
         } else {
-            steps.push(add_to(random.random_range(2..TOTALS)));
+            steps.push(add_to(random.random_range(PAIRED..TOTALS)));
         }
         steps.extend(work.publishes().then(|| json!(["publish", "changed", name])));
         steps.extend(match work {
