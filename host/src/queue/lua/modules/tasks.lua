@@ -14,8 +14,8 @@ local REPLACEMENTS, STOPS = record.replacements, keys.fixed('stops')
 
 local tasks = { stops = STOPS }
 
--- Whether its SQL may have committed, so that nothing but its receipt may decide how it ends. While nobody has claimed it
--- to find out, it is scheduled.
+-- Whether its SQL may have committed, so that nothing but its receipt may decide how it ends. While nobody has
+-- claimed it to find out, it is scheduled.
 function tasks.is_committing(fields)
   return fields.committing and fields.state ~= 'dead'
 end
