@@ -71,7 +71,7 @@ impl Address {
             _ => return Err(invalid(&"has an unknown scheme")),
         };
         // A password that is not encoded ends the authority early, and the rest of it would pass for other parts.
-        if url.fragment().is_some() || url.path().contains('@') || (url.username().is_empty() && text.contains('@')) {
+        if url.fragment().is_some() || url.path().contains('@') {
             return Err(invalid(&"cannot be read"));
         }
         let decoded = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
@@ -103,11 +103,16 @@ impl Address {
 
     fn set_parameters<'a>(&mut self, parameters: impl Iterator<Item = (&'a str, String)>) -> Result<(), Invalid> {
         let (mut ssl_mode, mut cert, mut key, mut must_verify) = (None, None, None, false);
-        for (name, value) in parameters {
+        for (position, (name, value)) in (1..).zip(parameters) {
             match (name, self.dialect) {
                 ("user", _) => self.user = value,
                 ("password", _) => self.password = value,
                 ("host" | "socket", _) => self.host = value,
+                ("port", _) => {
+                    self.port = value.parse().map_err(|_| Invalid("the database URL's port is no number".into()))?
+                }
+                // Hosts put it in the URLs that they hand out. A task waits for its database however long that takes.
+                ("connect_timeout", _) => {}
                 ("sslmode" | "ssl-mode", _) => ssl_mode = Some(parse_ssl_mode(&value)?),
                 ("sslrootcert" | "ssl-ca", _) => self.root_cert = (value != "system").then(|| value.into()),
                 ("sslcert" | "ssl-cert", _) => cert = Some(PathBuf::from(value)),
@@ -120,10 +125,10 @@ impl Address {
                 ("charset", Dialect::Mysql) if value.starts_with("utf8") => {}
                 _ => {
                     let own = if self.dialect == Dialect::Mysql { "time_zone" } else { "options, application_name" };
+                    // Not by its name, which may be part of a password that was not encoded.
                     return Err(Invalid(format!(
-                        "the database URL has the parameter {:?}, which ondue does not know: it takes sslmode, \
-                         sslrootcert, sslcert, sslkey, user, password, host, {own}",
-                        crate::task::text::clip(name, 40)
+                        "the database URL's parameter number {position} is not one of sslmode, sslrootcert, sslcert, \
+                         sslkey, user, password, host, port, {own}: remove it, or percent-encode the password"
                     )));
                 }
             }
@@ -206,8 +211,8 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn a_password_is_read_exactly_when_encoded_and_is_never_shown(odd in "[@/?#%:&= 0-9é]{0,4}") {
-            let password = format!("{odd}hunter{odd}");
+        fn a_password_is_read_exactly_when_encoded_and_is_never_shown(before in "[@/?#%:&=a1é]{0,5}", after in "[@/?#%:&= 1]{0,3}") {
+            let password = format!("{before}hunter{after}");
             let encoded = percent_encoding::utf8_percent_encode(&password, percent_encoding::NON_ALPHANUMERIC);
             prop_assert_eq!(&Address::parse(&format!("mysql://app:{encoded}@db/shop")).unwrap().password, &password);
             let shown = Address::parse(&format!("mysql://app:{password}@db/shop")).map_or_else(|error| error.0, |ok| ok.to_string());

@@ -60,8 +60,7 @@ impl Connection {
             })
         };
         // On the heap, since it is large and would be part of every future that may connect.
-        let driver =
-            within(PATIENCE, Box::pin(driver)).await.map_err(|error| Error { kind: Kind::Unavailable, ..error })?;
+        let driver = within(PATIENCE, Box::pin(driver)).await.map_err(Error::into_outage)?;
         Ok(Self { driver, dialect: address.dialect(), state: State::Idle })
     }
 
@@ -91,6 +90,17 @@ impl Connection {
         self.start_call()?;
         let ran = either!(&mut self.driver, client => client.run(begin, statement, parameters, &mut result).await);
         self.end_call(ran).map(|()| result.rows)
+    }
+
+    /// Behind a pooler, a transaction may have to queue for a server. This begins one there, and returns whether it has.
+    pub(super) async fn begin_if_pooled(&mut self, begin: Begin) -> Result<bool, Error> {
+        let client = match &mut self.driver {
+            Driver::Postgres(client) if client.is_pooled() => client,
+            _ => return Ok(false),
+        };
+        self.state = State::Busy;
+        let begun = client.begin(begin).await.map_err(Error::into_outage);
+        self.end_call(begun).map(|()| true)
     }
 
     /// Runs a last statement, commits, and clears the session. After an error that is not [`Kind::Unavailable`], the

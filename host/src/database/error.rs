@@ -39,6 +39,16 @@ impl Error {
         Self::new(Kind::Unavailable, "08006", cause)
     }
 
+    /// Otherwise it costs no attempt.
+    pub fn is_tasks_own(&self) -> bool {
+        matches!(self.kind, Kind::Statement | Kind::TooLarge)
+    }
+
+    /// For an error of a statement that ondue itself needs to work.
+    pub(super) fn into_outage(self) -> Self {
+        Self { kind: Kind::Unavailable, ..self }
+    }
+
     pub(super) fn too_large(message: impl fmt::Display) -> Self {
         Self::new(Kind::TooLarge, "54000", message)
     }

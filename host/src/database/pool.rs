@@ -70,9 +70,13 @@ impl Database {
         Arc::new(Self { name, address, read_only, size, begin, pool: Mutex::default() })
     }
 
-    /// A connection outside the pool. It is an error if a task could not commit on it.
+    /// A connection outside the pool. It is an error if a task could not commit on it, or its receipt not be swept.
     pub async fn connect(&self) -> Result<Connection, Error> {
-        Ok(self.link(true).await?.connection)
+        let Link { mut connection, receipts, .. } = self.link(true).await?;
+        if receipts.is_some() {
+            within(PATIENCE, Receipts::try_sweeping(&mut connection)).await?;
+        }
+        Ok(connection)
     }
 
     pub(super) async fn link(&self, must_commit: bool) -> Result<Link, Error> {
@@ -97,12 +101,12 @@ impl Database {
     }
 
     /// Takes back what [`try_take`](Self::try_take) gave. The idle connections seldom outlive one that was lost.
-    pub(super) fn give_back(&self, link: Link, was_lost: bool) {
+    pub(super) fn give_back(&self, link: Option<Link>, was_lost: bool) {
         let mut pool = self.pool.lock().unwrap();
         pool.wanted_since = None;
         if was_lost {
             pool.open -= 1 + std::mem::take(&mut pool.idle).len();
-        } else if link.connection.state() == State::Idle {
+        } else if let Some(link) = link.filter(|link| link.connection.state() == State::Idle) {
             pool.idle.push((link, Instant::now()));
         } else {
             pool.open -= 1;

@@ -128,8 +128,15 @@ impl Receipts {
         );
         let trial =
             format!("{into} SELECT task_key, generation, queue, task_id, outcome FROM ondue_receipts WHERE 1 = 0");
-        connection.execute(&trial, &[]).await.map_err(|error| Error { kind: Kind::Unavailable, ..error })?;
+        connection.execute(&trial, &[]).await.map_err(Error::into_outage)?;
         Ok(Self { insert: format!("{into} {}", in_dialect(dialect, "VALUES (?, ?, ?, ?, ?)")) })
+    }
+
+    pub async fn try_sweeping(connection: &mut Connection) -> Result<(), Error> {
+        for change in ["UPDATE ondue_receipts SET settled_at = NULL", "DELETE FROM ondue_receipts"] {
+            connection.execute(&format!("{change} WHERE task_key = ''"), &[]).await?;
+        }
+        Ok(())
     }
 
     pub async fn commit_with(&self, connection: &mut Connection, receipt: Receipt<'_>) -> Result<(), Error> {

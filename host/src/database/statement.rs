@@ -23,11 +23,23 @@ const SAFE_ON_MYSQL: [&str; 16] = [
     "RELEASE",
     "SET",
 ];
-/// With these, a `SET` on MySQL commits, runs another statement, outlasts the session or garbles text.
-const UNSAFE_IN_SET: [&str; 9] =
-    ["AUTOCOMMIT", "STATEMENT", "PASSWORD", "ROLE", "GLOBAL", "PERSIST", "RESOURCE", "NAMES", "CHAR"];
+/// With a word that starts like one of these, a `SET` on MySQL commits, runs another statement, outlasts the session, or
+/// changes how values are read.
+const UNSAFE_IN_SET: [&str; 11] = [
+    "AUTOCOMMIT",
+    "STATEMENT",
+    "PASSWORD",
+    "ROLE",
+    "GLOBAL",
+    "PERSIST",
+    "RESOURCE",
+    "NAMES",
+    "CHARSET",
+    "CHARACTER",
+    "TIME_ZONE",
+];
 /// These belong to the session, or leave the protocol.
-const UNSAFE_ON_POSTGRES: [&str; 6] = ["PREPARE", "DEALLOCATE", "DISCARD", "LISTEN", "LOAD", "COPY"];
+const UNSAFE_ON_POSTGRES: [&str; 7] = ["PREPARE", "EXECUTE", "DEALLOCATE", "DISCARD", "LISTEN", "LOAD", "COPY"];
 
 pub(super) fn check(dialect: Dialect, statement: &str) -> Result<(), Error> {
     if statement.contains('\0') {
@@ -55,8 +67,10 @@ pub(super) fn check(dialect: Dialect, statement: &str) -> Result<(), Error> {
             unsafe_here("on MySQL it may commit before the attempt is done: only queries and changes of rows are safe")
         }
         Dialect::Mysql if is_among(&["SET"]) => {
-            let text = statement.to_ascii_uppercase();
-            match UNSAFE_IN_SET.iter().find(|word| text.contains(**word)) {
+            // One `@` makes a word a variable of the user's. Digits may be the version in a comment that is run.
+            let text = statement.to_ascii_uppercase().replace("@@", " ");
+            let mut words = text.split(|c: char| !c.is_ascii_alphabetic() && !"_@".contains(c));
+            match words.find(|word| UNSAFE_IN_SET.iter().any(|start| word.starts_with(start))) {
                 Some(word) => unsafe_here(&format!("with {word} it could commit, or change more than this attempt")),
                 None => Ok(()),
             }
@@ -120,6 +134,9 @@ mod tests {
         assert_eq!(passes("ROLLBACK -- TO a"), [false, false]);
         assert_eq!(passes("CREATE TABLE t (a int)"), [true, false]);
         assert_eq!(passes("SET @a = 1, autocommit = 1"), [true, false]);
+        assert_eq!(passes("SET /*!50000autocommit = 1 */"), [true, false]);
+        assert_eq!(passes("SET@@time_zone = '+01:00'"), [true, false]);
+        assert_eq!(passes("SET @role = CAST(1 AS CHAR)"), [true, true]);
     }
 
     proptest! {

@@ -76,6 +76,8 @@ pub struct Opened {
     pub generation: u32,
     /// An earlier attempt's SQL may have committed, so no guest may start until that is known.
     pub is_in_doubt: bool,
+    /// How many of its last attempts in a row were cut short.
+    pub cuts: u32,
 }
 
 impl Claimed {
@@ -117,6 +119,7 @@ impl Claimed {
                 reserves_state: status.lane() == Some(Waiting::Conflict),
                 generation: status.generation,
                 is_in_doubt: status.committing,
+                cuts: status.cuts,
             })
         };
         (label, open())

@@ -35,6 +35,11 @@ pub enum Verdict {
     Postponed {
         delay: Option<Duration>,
     },
+    /// The attempt does not count, and the task shows the cause while it waits.
+    CutShort {
+        cause: String,
+        delay: Duration,
+    },
     /// The attempt does not count. The task waits for its turn on this state key.
     Conflict {
         key: String,

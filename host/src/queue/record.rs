@@ -174,6 +174,7 @@ pub(super) struct Status {
     failures_dropped: u32,
     pub committing: bool,
     pub generation: u32,
+    pub cuts: u32,
 }
 
 impl Status {

@@ -119,6 +119,7 @@ enum Kind {
     Retry,
     Dead,
     Postponed,
+    Cut,
     Conflict,
     Rejected,
     Expired,
@@ -149,6 +150,9 @@ impl<'a> Shape<'a> {
             Verdict::Retry { failure, delay } => Self { delay: Some(millis(*delay)), ..failed(Kind::Retry, failure) },
             Verdict::Dead(failure) => failed(Kind::Dead, failure),
             Verdict::Postponed { delay } => Self { kind: Kind::Postponed, delay: delay.map(millis), ..ran },
+            Verdict::CutShort { cause, delay } => {
+                Self { kind: Kind::Cut, error: Some(cause), delay: Some(millis(*delay)), ..ran }
+            }
             Verdict::Conflict { key } => Self { kind: Kind::Conflict, key: Some(key), ..ran },
         }
     }

@@ -33,7 +33,6 @@ pub use cache::private_dir;
 pub use effects::{NoState, StateRead, StateReader};
 pub use program::{MAX_COMPONENT_BYTES, Program};
 pub use run::{Context, IdleInstances, REASON_BYTES, Report};
-pub use sql::interruption;
 
 mod bindings {
     wasmtime::component::bindgen!({

@@ -2,9 +2,8 @@
 
 use super::bindings::ondue::executor::sql;
 use super::guest::{Current, Guest};
-use crate::database::{self, Dialect, Kind, Value};
+use crate::database::{self, Dialect, Value};
 use crate::task::attempt::Interruption;
-use crate::task::text::printable;
 
 /// The two types have the same cases.
 macro_rules! convert_values {
@@ -50,7 +49,8 @@ impl sql::Host for Guest {
         parameters: Vec<sql::Value>,
     ) -> wasmtime::Result<Result<sql::Rows, sql::Error>> {
         let parameters: Vec<Value> = parameters.into_iter().map(Value::from).collect();
-        let Current { transactions, limiter, attempt, .. } = &mut self.current;
+        let Current { transactions, limiter, .. } = &mut self.current;
+        let stop = limiter.stop.clone();
         // The host holds the statement, a copy of it to send, and the rows until they are in the guest's own memory.
         let sent = statement.len() + parameters.iter().filter_map(Value::as_bytes).map(<[u8]>::len).sum::<usize>();
         let held = limiter.host_bytes + 2 * sent;
@@ -59,7 +59,12 @@ impl sql::Host for Guest {
             _ = limiter.grow(0);
         };
         charge(0);
-        let result = async { transactions.named(&database)?.execute(&statement, &parameters, &mut charge).await }.await;
+        let result = async {
+            let transaction = transactions.named(&database)?;
+            stop.excusing(transaction.wait_for_server()).await?;
+            transaction.execute(&statement, &parameters, &mut charge).await
+        };
+        let result = result.await;
 
         let database::Error { sqlstate, message, number, constraint, .. } = match result {
             Ok(database::Rows { columns, rows, count, last_insert_id }) => {
@@ -68,26 +73,14 @@ impl sql::Host for Guest {
                 return Ok(Ok(sql::Rows { columns, rows, count, last_insert_id }));
             }
             // The guest is not told, so that it cannot take the database's trouble for a failure of its task.
-            Err(error) => match interruption(&error, &attempt.executor, &attempt.id) {
-                Some(interruption) => {
-                    limiter.stop.request(interruption);
-                    wasmtime::bail!("stopped");
-                }
-                None => error,
-            },
+            Err(error) if !error.is_tasks_own() => {
+                transactions.cut_short_by = Some(error);
+                stop.request(Interruption::Database);
+                wasmtime::bail!("stopped");
+            }
+            Err(error) => error,
         };
         self.charge_host_memory();
         Ok(Err(sql::Error { sqlstate, message, number, constraint }))
     }
-}
-
-/// `None` for an error that is the task's own. Any other is logged here, since the task will not record it.
-pub fn interruption(error: &database::Error, executor: &str, task: &str) -> Option<Interruption> {
-    let interruption = match error.kind {
-        Kind::Statement | Kind::TooLarge => return None,
-        Kind::Contention => Interruption::Contention,
-        Kind::Unavailable => Interruption::Database,
-    };
-    tracing::warn!(executor, task, "the attempt is given up: {}", printable(&error.to_string()));
-    Some(interruption)
 }

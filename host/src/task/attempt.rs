@@ -40,10 +40,8 @@ pub enum Interruption {
     Cancelled,
     Shutdown,
     MemoryBudget,
-    /// An outage cut its transaction short.
+    /// Its transaction cannot go on. The attempt then ends as [`End::CutShort`], with the cause.
     Database,
-    /// Its transaction lost a deadlock, or could not be serialized.
-    Contention,
 }
 
 /// Every way in which an attempt can end.
@@ -61,6 +59,8 @@ pub enum End {
     },
     /// The daemon could not make an instance, through no fault of the task's.
     NoInstance,
-    /// The guest was done, and it is not known whether its SQL has committed.
-    InDoubt,
+    /// An outage or a deadlock, which this names, kept the attempt from committing.
+    CutShort(String),
+    /// The guest was done, and for this reason it is not known whether its SQL has committed.
+    InDoubt(String),
 }

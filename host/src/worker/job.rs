@@ -69,7 +69,7 @@ impl Job {
             return Box::pin(self.resolve()).await;
         }
         let Self { lease, index, opened, ticket, charge, transactions } = self;
-        let Opened { mut attempt, reserves_state, generation, .. } = opened;
+        let Opened { mut attempt, reserves_state, generation, cuts, .. } = opened;
         let (worker, plugin, number) = (&lease.worker, &lease.plugin, attempt.number);
         let running = Running { lease: &lease, index, key: attempt.key, generation };
         let started_us = worker.clock.us_at(began);
@@ -92,7 +92,7 @@ impl Job {
         lease.runner.metrics.attempt(&end, lateness, began.elapsed());
         trace::end(span, &end);
 
-        let ran = policy::Ran { started_ms: started_us / 1000, number, logs, commit, sql };
+        let ran = policy::Ran { started_ms: started_us / 1000, number, cuts, logs, commit, sql };
         let ending = policy::decide(end, ran, &plugin.retries, rand::random());
         let has_followers = lease.runner.has_followers();
         Ended { lease, index, attempt: Some(number), ending, ticket, has_followers, slot: None }.send();
@@ -105,11 +105,11 @@ impl Job {
             self.lease.unstarted.fetch_add(1, SeqCst);
             return self.end_unstarted(Ending::Unrunnable(NO_DATABASE.into()));
         };
-        let Self { lease, index, opened: Opened { attempt, generation, .. }, ticket, .. } = self;
+        let Self { lease, index, opened: Opened { attempt, generation, cuts, .. }, ticket, .. } = self;
         let running = Running { lease: &lease, index, key: attempt.key, generation };
         let Conclusion { end, commit, sql } = running.resolve(&mut transaction).await;
         let (started_ms, number) = (lease.worker.clock.now_ms(), attempt.number);
-        let ran = policy::Ran { started_ms, number, logs: Vec::new(), commit, sql };
+        let ran = policy::Ran { started_ms, number, cuts, logs: Vec::new(), commit, sql };
         let ending = policy::decide(end, ran, &lease.plugin.retries, rand::random());
         Ended { lease, index, attempt: Some(number), ending, ticket, has_followers: false, slot: None }.send();
     }

@@ -107,7 +107,7 @@ fn outcome_index(end: &End) -> usize {
         End::Returned(Outcome::Fail(_)) => 3,
         End::Trapped(_) => 4,
         End::TimedOut(_) => 5,
-        End::Interrupted(_) | End::InDoubt => 6,
+        End::Interrupted(_) | End::CutShort(_) | End::InDoubt(_) => 6,
         End::NoInstance => 7,
     }
 }

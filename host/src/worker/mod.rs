@@ -81,7 +81,7 @@ pub struct Worker {
     /// For calls from the guests' threads, which must not queue ahead of claims and renewals.
     guests_queue: Queue,
     admission: Admission,
-    committer: mpsc::UnboundedSender<committer::Request>,
+    committer: committer::Committer,
     holds: watch::Sender<Holds>,
     leases: Leases,
     health: Health,
@@ -108,10 +108,8 @@ impl Worker {
             }
         });
         let guests_queue = queue.on_own_connection(None);
-        let (committer, commits) = mpsc::unbounded_channel();
-        loops.spawn(committer::run(queue.on_own_connection(None), commits));
         let worker = Arc::new(Self {
-            committer,
+            committer: committer::Committer::default(),
             name: queue.name().into(),
             admission: Admission::new(&guests_queue, settings.admission),
             guests_queue,
@@ -138,6 +136,8 @@ impl Worker {
         loops.spawn(intake::Intake::new(&worker, members_due.clone(), deliver).run());
         loops.spawn(watcher::Watcher::new(&worker, host, tell_claimer, members_due).run());
         loops.spawn(renewer::Renewer::new(&worker, settings.lease).run());
+        let (own, connection) = (worker.clone(), worker.queue.on_own_connection(None));
+        loops.spawn(async move { own.committer.run(connection).await });
         loops.spawn(recaller::Recaller::new(&worker).run());
         worker
     }

@@ -14,10 +14,9 @@ use crate::task::attempt::{End, Interruption, Outcome};
 const AFTER_EVICTION: Duration = Duration::from_millis(250);
 /// Keeps a task for which no instance could be made from coming straight back.
 const AFTER_NO_INSTANCE: Duration = Duration::from_millis(100);
-/// The same for one whose transaction was cut short. While its database is down, it is not claimed anyway.
-const AFTER_OUTAGE: Duration = Duration::from_millis(250);
-/// The most that the loser of a deadlock waits. The waits differ, so that losers do not meet again.
-const AFTER_CONTENTION: Duration = Duration::from_millis(50);
+/// A task that was cut short waits this long at first, and half as long again each time in a row, up to the second. So
+/// one that causes its own outage or deadlock does not spin.
+const AFTER_CUT: (Duration, Duration) = (Duration::from_millis(40), Duration::from_secs(30));
 
 /// What an attempt leaves besides its end.
 #[derive(Debug, Default)]
@@ -25,19 +24,31 @@ pub struct Ran {
     pub started_ms: u64,
     /// The attempt's number, from 1.
     pub number: u32,
+    /// How many attempts in a row were cut short before this one.
+    pub cuts: u32,
     pub logs: Vec<String>,
     pub commit: Option<Arc<Commit>>,
     pub sql: Option<Sql>,
 }
 
 /// `jitter` is random, from 0 to 1.
-pub fn decide(end: End, Ran { started_ms, number, logs, commit, sql }: Ran, retries: &Retries, jitter: f64) -> Ending {
+pub fn decide(
+    end: End,
+    Ran { started_ms, number, cuts, logs, commit, sql }: Ran,
+    retries: &Retries,
+    jitter: f64,
+) -> Ending {
     let failed = |error: String, after: Option<Duration>, may_retry: bool| {
         let failure = Failure { error, logs };
         if !may_retry || number >= retries.attempts {
             return Verdict::Dead(failure);
         }
         Verdict::Retry { failure, delay: after.unwrap_or_else(|| backoff(retries, number, jitter)) }
+    };
+    // The waits differ, so that the parties to a deadlock do not meet again.
+    let cut_short = |cause| {
+        let longest = AFTER_CUT.0.mul_f64(1.5_f64.powi(cuts.min(20).cast_signed())).min(AFTER_CUT.1);
+        Verdict::CutShort { cause, delay: longest.mul_f64(1.0 - jitter / 2.0) }
     };
     let has_committed = matches!(sql, Some(Sql::Committed { .. }));
     let verdict = match end {
@@ -51,11 +62,11 @@ pub fn decide(end: End, Ran { started_ms, number, logs, commit, sql }: Ran, retr
         // Redis has decided these two already, and takes no notice of the verdict.
         End::Interrupted(Interruption::LeaseLost | Interruption::Cancelled) => Verdict::Postponed { delay: None },
         // These will be settled from a receipt, and their guest does not run for that.
-        End::InDoubt => Verdict::Postponed { delay: Some(AFTER_OUTAGE) },
+        End::InDoubt(cause) => cut_short(cause),
         End::Trapped(cause) if has_committed => {
             failed(format!("its SQL has committed, but its other effects are refused: {cause}"), None, true)
         }
-        _ if has_committed => Verdict::Postponed { delay: Some(AFTER_OUTAGE) },
+        end if has_committed => cut_short(cause(end)),
 
         // In the rest, the guest did not ask to run again.
         end if retries.at_most_once => failed(format!("{}, and delivery is at-most-once", cause(end)), None, false),
@@ -63,10 +74,7 @@ pub fn decide(end: End, Ran { started_ms, number, logs, commit, sql }: Ran, retr
         End::Conflict { key, .. } => Verdict::Conflict { key },
         End::Interrupted(Interruption::Shutdown) => Verdict::Postponed { delay: None },
         End::Interrupted(Interruption::MemoryBudget) => Verdict::Postponed { delay: Some(AFTER_EVICTION) },
-        End::Interrupted(Interruption::Database) => Verdict::Postponed { delay: Some(AFTER_OUTAGE) },
-        End::Interrupted(Interruption::Contention) => {
-            Verdict::Postponed { delay: Some(AFTER_CONTENTION.mul_f64(jitter)) }
-        }
+        End::CutShort(_) | End::Interrupted(Interruption::Database) => cut_short(cause(end)),
     };
     Ending::Ran { started_ms, verdict, sql }
 }
@@ -77,7 +85,9 @@ pub fn rejected(Rejection { kind, detail, .. }: &Rejection, secrets: &Secrets) -
     match kind {
         Refusal::Lost => End::Interrupted(Interruption::LeaseLost),
         Refusal::Conflict | Refusal::Reserved => End::Conflict { key: detail.clone(), masked_key: masked },
-        Refusal::Blocked => End::Interrupted(Interruption::Database),
+        Refusal::Blocked => {
+            End::CutShort(format!("the state key {masked:?} is reserved for a commit that is in doubt"))
+        }
         Refusal::Refused => End::Trapped(masked),
     }
 }
@@ -85,14 +95,10 @@ pub fn rejected(Rejection { kind, detail, .. }: &Rejection, secrets: &Secrets) -
 /// Why an attempt ended in a way that its guest did not choose.
 fn cause(end: End) -> String {
     match end {
-        End::Trapped(reason) => reason,
+        End::Trapped(reason) | End::CutShort(reason) => reason,
         End::TimedOut(timeout) => format!("timed out after {timeout:?}"),
         End::Conflict { masked_key, .. } => {
             format!("conflict: the state key {masked_key:?} changed during the attempt")
-        }
-        End::Interrupted(Interruption::Database) => "an outage kept its transaction from committing".into(),
-        End::Interrupted(Interruption::Contention) => {
-            "its transaction lost a deadlock or could not be serialized".into()
         }
         _ => "stopped by the daemon's shutdown".into(),
     }

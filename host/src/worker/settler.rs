@@ -203,6 +203,9 @@ impl Settler {
                     printable(&failure.error)
                 );
             }
+            Ending::Ran { verdict: Verdict::CutShort { cause, delay: retry_in }, .. } => {
+                tracing::warn!(queue, executor, task, ?retry_in, "attempt cut short: {}", printable(cause));
+            }
             Ending::Ran { verdict: Verdict::Postponed { .. } | Verdict::Conflict { .. }, .. }
             | Ending::HandedBack { .. } => {
                 tracing::debug!(queue, executor, task, attempt, "task scheduled");

@@ -11,19 +11,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
-
-use super::committer::Request;
 use super::lease::Lease;
 use super::policy;
 use crate::database::receipts::{Found, Receipt};
 use crate::database::{Error, Kind, Transaction, Transactions};
 use crate::queue::ending::{Commit, Sql};
 use crate::queue::settle::{Refusal, Rejection};
-use crate::sandbox::{self, REASON_BYTES, outcome};
+use crate::sandbox::{REASON_BYTES, outcome};
 use crate::task::Key;
 use crate::task::attempt::{End, Interruption, Outcome};
 use crate::task::effects::Effects;
+use crate::task::text::printable;
 
 /// How long a transaction keeps its locks while Redis does not answer. Then it is rolled back, and the task runs again.
 const WAIT_FOR_REDIS: Duration = Duration::from_secs(5);
@@ -63,9 +61,13 @@ impl Running<'_> {
         commit: Option<Arc<Commit>>,
         mut transactions: Transactions,
     ) -> Conclusion {
+        if let Some(error) =
+            transactions.cut_short_by.take().filter(|_| end == End::Interrupted(Interruption::Database))
+        {
+            end = self.after(&error);
+        }
         let mut writable = transactions.take_writable();
-        let rolled_back = transactions.roll_back().await;
-        end = self.excused(end, rolled_back);
+        end = self.excused(end, transactions.roll_back().await);
         drop(transactions);
         let Some(transaction) = &mut writable else { return Conclusion { end, commit, sql: None } };
 
@@ -76,27 +78,38 @@ impl Running<'_> {
             let generation = self.generation;
             match self.commit(transaction, result.as_deref(), &commit).await {
                 Ok(()) => return Conclusion { end, commit, sql: Some(Sql::Committed { generation }) },
-                Err(NotCommitted::InDoubt) => return Conclusion::without_effects(End::InDoubt, None),
-                Err(NotCommitted::Surely(instead)) => (end, sql) = (instead, Some(Sql::NotCommitted { generation })),
+                Err(end @ End::InDoubt(_)) => return Conclusion::without_effects(end, None),
+                Err(instead) => (end, sql) = (instead, Some(Sql::NotCommitted { generation })),
             }
         }
-        let rolled_back = transaction.roll_back().await;
-        end = self.excused(end, rolled_back);
-        // These will run again, and can look for a receipt then.
-        if matches!(end, End::NoInstance) || matches!(end, End::Interrupted(why) if why != Interruption::Cancelled) {
-            return Conclusion::without_effects(end, sql);
+        end = self.excused(end, transaction.roll_back().await);
+        if let Err(error) = transaction.check_server().await {
+            end = self.after(&error);
         }
-        match transaction.look_up(self.receipt(None), false).await {
-            Ok(Found::Committed { generation, outcome }) => self.settled_from(generation, &outcome),
-            // The commit met a fence of which Redis had lost the record.
-            Ok(Found::Nothing { generation }) if sql.is_some() && generation > self.generation => {
-                Conclusion::without_effects(
-                    End::Interrupted(Interruption::Database),
-                    Some(Sql::NotCommitted { generation }),
-                )
+        match end {
+            // These will run again, and can look for a receipt then.
+            End::NoInstance | End::CutShort(_) => Conclusion::without_effects(end, sql),
+            End::Interrupted(why) if why != Interruption::Cancelled => Conclusion::without_effects(end, sql),
+            end => self.unless_committed_before(transaction, Conclusion { end, commit, sql }).await,
+        }
+    }
+
+    /// For an attempt that has not committed. An earlier one may have, if a failover has made Redis forget that.
+    async fn unless_committed_before(&self, transaction: &mut Transaction, own: Conclusion) -> Conclusion {
+        match (transaction.look_up(self.receipt(None), false).await, &own.end) {
+            (Ok(Found::Committed { generation, outcome }), _) => self.settled_from(generation, &outcome),
+            // The commit has met a fence.
+            (Ok(Found::Nothing { generation }), _) if own.sql.is_some() && generation > self.generation => {
+                fenced(generation)
             }
-            Ok(Found::Nothing { .. }) => Conclusion { end, commit, sql },
-            Err(error) => Conclusion::without_effects(self.after(&Error { kind: Kind::Unavailable, ..error }), sql),
+            (Ok(Found::Nothing { .. }), _) => own,
+            (Err(error), End::Returned(Outcome::Done(_))) => Conclusion::without_effects(self.after(&error), own.sql),
+            // A failure stands, or a task that fails in a way that costs its connection could run for ever.
+            (Err(error), _) => {
+                let (executor, task, cause) = (&*self.lease.plugin.executor, self.id(), error.to_string());
+                tracing::warn!(executor, task, "cannot look for an earlier attempt's receipt: {}", printable(&cause));
+                own
+            }
         }
     }
 
@@ -104,30 +117,25 @@ impl Running<'_> {
     pub async fn resolve(&self, transaction: &mut Transaction) -> Conclusion {
         match transaction.look_up(self.receipt(None), true).await {
             Ok(Found::Committed { generation, outcome }) => self.settled_from(generation, &outcome),
-            Ok(Found::Nothing { generation }) => Conclusion::without_effects(
-                End::Interrupted(Interruption::Database),
-                Some(Sql::NotCommitted { generation }),
-            ),
+            Ok(Found::Nothing { generation }) => fenced(generation),
             Err(error) => Conclusion::without_effects(self.in_doubt(&error), None),
         }
     }
 
+    /// Or returns how the attempt ends instead.
     async fn commit(
         &self,
         transaction: &mut Transaction,
         result: Option<&str>,
         commit: &Option<Arc<Commit>>,
-    ) -> Result<(), NotCommitted> {
-        transaction.check_can_commit().map_err(|reason| NotCommitted::Surely(self.failure(&reason)))?;
-        self.mark(commit).await.map_err(NotCommitted::Surely)?;
+    ) -> Result<(), End> {
+        transaction.check_can_commit().map_err(|reason| End::Trapped(self.masked(&reason)))?;
+        self.mark(commit).await?;
         let no_effects = Effects::default();
         let outcome = outcome::write(result, commit.as_ref().map_or(&no_effects, |commit| &commit.effects));
         transaction.commit(self.receipt(Some(&outcome))).await.map_err(|error| match error.kind {
-            Kind::Unavailable => {
-                self.in_doubt(&error);
-                NotCommitted::InDoubt
-            }
-            _ => NotCommitted::Surely(self.after(&error)),
+            Kind::Unavailable => self.in_doubt(&error),
+            _ => self.after(&error),
         })
     }
 
@@ -137,15 +145,9 @@ impl Running<'_> {
         // An at-most-once task cannot run again, so it waits for as long as the database lets it.
         let patience = if plugin.retries.at_most_once { Duration::MAX } else { WAIT_FOR_REDIS };
         loop {
-            let (answer, answered) = oneshot::channel();
-            _ = worker.committer.send(Request {
-                lease: self.lease.clone(),
-                index: self.index,
-                commit: commit.clone(),
-                answer,
-            });
+            let answered = worker.committer.ask(self.lease, self.index, commit.clone());
             let Ok(Ok(rejection)) = tokio::time::timeout(patience, answered).await else {
-                return Err(End::Interrupted(Interruption::Database));
+                return Err(End::CutShort("Redis did not answer in time for the commit".into()));
             };
             match rejection {
                 None => return Ok(()),
@@ -165,7 +167,7 @@ impl Running<'_> {
                 commit: self.commit_of(effects, generation),
                 sql,
             },
-            Err(refusal) => Conclusion::without_effects(self.failure(&refusal.0), sql),
+            Err(refusal) => Conclusion::without_effects(End::Trapped(self.masked(&refusal.0)), sql),
         }
     }
 
@@ -195,38 +197,32 @@ impl Running<'_> {
     /// A timeout is not the task's fault if the server was not answering at all.
     fn excused(&self, end: End, rolled_back: Result<(), Error>) -> End {
         match (end, rolled_back) {
-            (End::TimedOut(_), Err(error)) => self.after(&Error { kind: Kind::Unavailable, ..error }),
+            (End::TimedOut(_), Err(error)) => End::CutShort(self.masked(&error.to_string())),
             (end, _) => end,
         }
     }
 
     fn after(&self, error: &Error) -> End {
-        match sandbox::interruption(error, &self.lease.plugin.executor, self.id()) {
-            Some(interruption) => End::Interrupted(interruption),
-            None => self.failure(&format!("the commit failed: {error}")),
+        match error.is_tasks_own() {
+            true => End::Trapped(self.masked(&format!("the commit failed: {error}"))),
+            false => End::CutShort(self.masked(&error.to_string())),
         }
     }
 
     fn in_doubt(&self, error: &Error) -> End {
-        let (executor, task, cause) = (&*self.lease.plugin.executor, self.id(), error.to_string());
-        tracing::warn!(
-            executor,
-            task,
-            "a commit is in doubt until its receipt can be read: {}",
-            crate::task::text::printable(&cause)
-        );
-        End::InDoubt
+        End::InDoubt(self.masked(&format!("its commit is in doubt until its receipt can be read: {error}")))
     }
 
-    fn failure(&self, reason: &str) -> End {
-        End::Trapped(self.lease.plugin.policy.secrets.redact(reason.as_bytes(), REASON_BYTES))
+    /// A server's message may quote a secret that the guest has bound.
+    fn masked(&self, reason: &str) -> String {
+        self.lease.plugin.policy.secrets.redact(reason.as_bytes(), REASON_BYTES)
     }
 }
 
-enum NotCommitted {
-    /// The attempt ends in this way instead.
-    Surely(End),
-    InDoubt,
+/// The next attempt belongs to this generation.
+fn fenced(generation: u32) -> Conclusion {
+    let end = End::CutShort("an outage kept its transaction from committing".into());
+    Conclusion::without_effects(end, Some(Sql::NotCommitted { generation }))
 }
 
 impl Conclusion {

@@ -76,7 +76,10 @@ fn values_come_back_exactly() {
         let definitions: Vec<_> = columns.iter().enumerate().map(|(at, (kind, _))| format!("c{at} {kind}")).collect();
         database.run(&format!("CREATE TABLE t ({})", definitions.join(", ")));
         let values: Vec<Value> = columns.into_iter().map(|(_, value)| value).collect();
-        let zone = on("options=-c%20TimeZone=Asia/Kolkata", "time_zone=+05:30");
+        let zone = on(
+            "options=-c%20TimeZone=Asia/Kolkata%20-c%20extra_float_digits=0%20-c%20bytea_output=escape",
+            "time_zone=+05:30",
+        );
         let world = World::default();
         world.plugin("probe", "probe", &grant_url(&world, &format!("{}?{zone}", database.url())));
         let _daemon = world.daemon(&[]);
@@ -126,6 +129,19 @@ fn mysql_gives_what_is_no_date_or_time_as_text() {
     let read = world.ask(json!([["sql", "SELECT a, b, c, d, e FROM t"], ["sql", "INSERT INTO t () VALUES ()"]]));
     let row = json!([{ "text": "-30:00:00.5" }, { "text": "0000-00-00" }, { "integer": "257" }, { "integer": "2027" }, { "text": "x" }]);
     assert_eq!((&read[0]["rows"][0], &read[1]["last_insert_id"]), (&row, &json!(7)));
+}
+
+#[test]
+fn an_instant_on_mysql_stays_right_when_the_servers_zone_changes() {
+    let database = shop(Kind::Mysql);
+    database.run("SET GLOBAL time_zone = '+01:00'; CREATE TABLE t (a timestamp NULL)");
+    let (world, _daemon) = serving(&database, "", "pool = 1");
+    let insert = sql(&database, "INSERT INTO t VALUES (?)", json!([{ "instant": "2027-01-01T00:00:00Z" }]));
+    for _ in 0..3 {
+        world.ask(json!([insert]));
+        database.run("SET GLOBAL time_zone = '+08:00'");
+    }
+    assert_eq!(database.rows("SELECT DISTINCT UNIX_TIMESTAMP(a) FROM t"), [["1798761600"]]);
 }
 
 #[test]
@@ -292,8 +308,8 @@ fn nothing_of_a_session_reaches_the_next_task() {
          (SELECT count(*) FROM pg_cursors WHERE is_holdable), to_regclass('pg_temp.ledger')",
     );
     let on_mysql = (
-        &["SET @tenant = 'a', time_zone = '+09:00', sql_mode = ''", "SELECT GET_LOCK('a', 0), LAST_INSERT_ID(7)"][..],
-        "SELECT @tenant IS NULL, @@time_zone, @@sql_mode, IS_FREE_LOCK('a'), LAST_INSERT_ID(), @@character_set_client",
+        &["SET @tenant = 'a', lock_wait_timeout = 7, sql_mode = ''", "SELECT GET_LOCK('a', 0), LAST_INSERT_ID(7)"][..],
+        "SELECT @tenant IS NULL, @@lock_wait_timeout, @@sql_mode, IS_FREE_LOCK('a'), LAST_INSERT_ID(), @@character_set_client",
     );
     for (url, (changes, reading)) in
         [(postgres.url(), on_postgres), (bouncer.url(), on_postgres), (mysql.url(), on_mysql)]

@@ -51,7 +51,7 @@ fn a_lost_reply_to_the_commit_is_settled_from_the_receipt() {
         let task = assert_done_once(&world, &database);
         assert_eq!(proxy.replies_lost(), 1);
         assert_has!(database.value("SELECT outcome FROM ondue_receipts"), result(&task)[0].to_string());
-        assert_logs!(daemon, "a commit is in doubt");
+        assert_logs!(daemon, "its commit is in doubt");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reaching a database, and what its trouble costs a task.
 
-use ondue_tests::databases::{Database, Kind, PgBouncer, grant_url};
+use ondue_tests::databases::{Database, Kind, PgBouncer, Session, grant_url};
 use ondue_tests::proxy::Proxy;
 use ondue_tests::tls::Authority;
 
@@ -122,6 +122,85 @@ fn tasks_wait_until_the_table_of_receipts_is_there() {
 }
 
 #[test]
+fn a_server_that_stops_taking_writes_or_receipts_costs_no_attempt() {
+    let database = shop(Kind::Postgres);
+    database.run("CREATE ROLE app LOGIN PASSWORD 'app'; GRANT ALL ON ledger, ondue_receipts TO app");
+    let world = World::default();
+    world.plugin("probe", "probe", &format!("attempts = 1{}", grant_url(&world, &database.url_as("app", "app"))));
+    let _daemon = world.daemon(&[]);
+    let mut admin = database.session();
+    admin.run("SET default_transaction_read_only = off");
+    for (fault, remedy) in [
+        ("ALTER SYSTEM SET default_transaction_read_only = on", "ALTER SYSTEM RESET default_transaction_read_only"),
+        ("REVOKE INSERT ON ondue_receipts FROM app", "GRANT INSERT ON ondue_receipts TO app"),
+        ("ALTER TABLE ondue_receipts RENAME TO gone", "ALTER TABLE gone RENAME TO ondue_receipts"),
+    ] {
+        world.ask(json!([note(&database)]));
+        [fault, "SELECT pg_reload_conf()"].iter().for_each(|statement| admin.run(statement));
+        until("the setting", || (database.value("SHOW transaction_read_only") == "on") == fault.contains("SYSTEM"));
+        let id = world.add(probe(json!([note(&database)])));
+        world.wait_until(&id, |task| task.error.is_some() && task.waiting == Some(Waiting::Database));
+        [remedy, "SELECT pg_reload_conf()"].iter().for_each(|statement| admin.run(statement));
+        world.wait_for(&id, State::Done);
+    }
+    admin.run("REVOKE DELETE ON ondue_receipts FROM app");
+    assert_has!(world.ondue(&["doctor"]).exits(1).stdout, "permission denied for table ondue_receipts");
+}
+
+#[test]
+fn a_timeout_costs_its_attempt_on_a_server_that_has_no_connection_to_spare() {
+    for kind in Kind::ALL {
+        let (database, world) = (shop(kind), World::default());
+        let (user, sleep) = match kind {
+            Kind::Postgres => (
+                "CREATE ROLE app LOGIN PASSWORD 'app' CONNECTION LIMIT 1; GRANT ALL ON ondue_receipts TO app",
+                "pg_sleep",
+            ),
+            Kind::Mysql => {
+                ("CREATE USER app IDENTIFIED BY 'app' WITH MAX_USER_CONNECTIONS 1; GRANT ALL ON shop.* TO app", "SLEEP")
+            }
+        };
+        database.run(user);
+        let grant = grant_url(&world, &database.url_as("app", "app"));
+        world.plugin("probe", "probe", &format!("attempts = 1\ntimeout = \"1s\"{grant}pool = 1"));
+        let _daemon = world.daemon(&[]);
+        assert_has!(
+            error(&world.run(probe(json!([["sql", format!("SELECT {sleep}(600)")]])), State::Dead)),
+            "timed out"
+        );
+        // Its one connection is free again only once the statement has ended.
+        world.ask(json!([["sql", "SELECT 1"]]));
+    }
+}
+
+#[test]
+fn a_task_that_keeps_being_cut_short_shows_why_and_waits_longer_each_time() {
+    let database = shop(Kind::Postgres);
+    let (world, _daemon) = serving(&database, "attempts = 1", "");
+    let id = world.add(probe(json!([["sql", "SELECT pg_terminate_backend(pg_backend_pid())"]])));
+    let is_put_off = |task: &Task| task.started_ms.is_some_and(|started| task.due_ms > started + 400);
+    let task = world.wait_until(&id, |task| task.state == State::Scheduled && is_put_off(task));
+    assert_has!(error(&task), "57P01");
+    assert_eq!(task.attempts, 0);
+}
+
+#[test]
+fn a_wait_in_pgbouncers_queue_does_not_count_against_the_timeout() {
+    let (database, world) = (shop(Kind::Postgres), World::default());
+    let bouncer = PgBouncer::with(&database, "default_pool_size = 1");
+    world.plugin("probe", "probe", &format!("attempts = 1\ntimeout = \"1s\"{}", grant_url(&world, &bouncer.url())));
+    let _daemon = world.daemon(&[]);
+    world.ask(json!([["sql", "SELECT 1"]]));
+    let mut hog = Session::connect(Kind::Postgres, &bouncer.url()).unwrap();
+    hog.run("BEGIN");
+    let id = world.add(probe(json!([note(&database)])));
+    world.wait_for(&id, State::Running);
+    let_pass(&world, 1500);
+    hog.run("COMMIT");
+    assert_eq!(world.wait_for(&id, State::Done).attempts, 1);
+}
+
+#[test]
 fn a_full_pool_costs_no_attempt_and_is_the_reason_for_waiting() {
     let (database, mock) = (shop(Kind::Postgres), Mock::default());
     let (world, _daemon) = serving(&database, &format!("attempts = 1\n{}", mock.grant()), "pool = 3");
@@ -142,7 +221,7 @@ fn it_works_behind_pgbouncer_with_fewer_servers_than_connections() {
     let daemon = world.daemon(&[]);
     world.add_all((0..500).map(|_| probe(json!([note(&database), ["sql", "SELECT count(*) FROM stock"]]))));
     assert_eq!((world.drain().done, database.value("SELECT count(DISTINCT task) FROM ledger")), (500, "500".into()));
-    assert!(!daemon.log().contains("WARN the attempt"), "{}", daemon.log());
+    assert!(!daemon.log().contains("cut short"), "{}", daemon.log());
 }
 
 #[test]

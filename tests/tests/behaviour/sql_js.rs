@@ -132,7 +132,7 @@ fn the_tag_and_kysely_work_on_each_database() {
 fn values_at_their_limits_come_back_and_errors_have_their_sqlstate() {
     let integers = [i64::MIN, -(1 << 53) - 1, -(1 << 32), -1, 0, 1 << 31, (1 << 53) + 1, i64::MAX];
     let mut values = integers.map(|integer| json!({ "integer": integer.to_string() })).to_vec();
-    values.extend([json!({ "float": -0.1 }), json!({ "text": "é🎉" }), json!({ "text": "" }), json!(null)]);
+    values.extend([json!({ "text": "é🎉" }), json!({ "text": "" }), json!(null)]);
     values.extend([json!({ "bytes": "00ff80" }), json!({ "bytes": "" })]);
     for kind in Kind::ALL {
         let shop = Shop::open(kind, "probe");
@@ -146,6 +146,12 @@ fn values_at_their_limits_come_back_and_errors_have_their_sqlstate() {
         let sum = format!("{} + 0.01", select.trim_end_matches(" AS v"));
         let exact = shop.world.ask(json!([["sql", sum, [{ "decimal": "12345678901234567890.10" }]]]));
         assert_eq!(exact[0]["rows"], json!([[{ "text": "12345678901234567890.11" }]]));
+        let sum = format!("{} + 123456789012345.67", select.trim_end_matches(" AS v"));
+        let as_float = shop.by_kind("SELECT $1::float8", "SELECT CAST(? AS DOUBLE)");
+        let fractions = json!([["sql", sum, [{ "float": 0.01 }]], ["sql", as_float, [{ "float": 0.1 + 0.2 }]]]);
+        let read = shop.world.ask(fractions);
+        assert_eq!(read[0]["rows"], json!([[{ "text": "123456789012345.68" }]]));
+        assert_eq!(read[1]["rows"], json!([[{ "float": 0.1 + 0.2 }]]));
 
         let errors = shop.world.ask(json!([["try_sql", "SELECT 1", [], "other"], ["try_sql", "COMMIT"]]));
         assert_eq!([&errors[0]["sqlstate"], &errors[1]["sqlstate"]], ["3D000", "25000"]);

@@ -171,3 +171,12 @@ fn fields_that_a_later_release_adds_to_a_record_are_carried_along() {
         assert!(stored.windows(7).any(|bytes| bytes == &fields[1..]), "{key}");
     }
 }
+
+#[test]
+fn a_plugin_that_imports_the_first_version_of_the_wit_still_runs() {
+    let world = World::default();
+    let import = r#"(import "ondue:executor/task@1.0.0" (instance (export "attempt" (func (result u32)))))"#;
+    world.write("plugins/old.wasm", crate::hostile::handmade(import, crate::hostile::RUN));
+    let _daemon = world.daemon(&[]);
+    world.run(task("old", json!(1)), State::Done);
+}

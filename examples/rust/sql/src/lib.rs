@@ -13,9 +13,9 @@ use statement::Statement;
 
 #[ondue_sdk::executor(config = ["statement"], check = configured)]
 fn run_statement(task: Task<Box<RawValue>>) -> Result<u64> {
-    let Statement { text, names } = configured()?;
+    let Statement { text, names, listed } = configured()?;
     // No retry would change the `param`.
-    let values = param::values(&task.param, &names).map_err(|why| Error::fail(format!("bad param: {why}")))?;
+    let values = param::values(&task.param, &names, &listed).map_err(|why| Error::fail(format!("bad param: {why}")))?;
     Ok(values.into_iter().fold(sql::query(text), Query::bind).execute()?.count)
 }
 
@@ -53,6 +53,16 @@ mod tests {
         assert_eq!(daemon.run(run_statement, r#"{"Order": 7}"#), Err(Error::fail(reason)));
         assert!(matches!(daemon.run(run_statement, "[7]"), Err(Error::Fail(_))));
         assert_eq!(daemon.statements, []);
+    }
+
+    #[test]
+    fn a_list_is_not_taken_for_one_value_of_an_in() {
+        let mut daemon = Daemon::default().config("statement", "DELETE FROM t WHERE id NOT in (0, :kept)").sql_count(1);
+        let refusal = daemon.run(run_statement, r#"{"kept": [7, 8]}"#);
+        assert!(matches!(refusal, Err(Error::Fail(reason)) if reason.contains("not spread")));
+        assert_eq!((daemon.statements.len(), daemon.run(run_statement, r#"{"kept": 7}"#)), (0, Ok(1)));
+        let mut daemon = daemon.config("statement", "DELETE FROM t WHERE id IN (SELECT f(:ids))").sql_count(2);
+        assert_eq!(daemon.run(run_statement, r#"{"ids": [7, 8]}"#), Ok(2));
     }
 
     #[test]

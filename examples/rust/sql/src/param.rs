@@ -8,11 +8,16 @@ use serde_json::value::RawValue;
 /// Covers any double that a producer prints, and keeps `1e999999999` from being written out.
 const LARGEST_EXPONENT: u16 = 400;
 
-pub fn values(param: &RawValue, names: &[String]) -> Result<Vec<Value>, String> {
+/// `listed` are the names that stand in an `IN (...)`.
+pub fn values(param: &RawValue, names: &[String], listed: &[String]) -> Result<Vec<Value>, String> {
     let Some(first) = names.first() else { return Ok(Vec::new()) };
     let fields: BTreeMap<String, &RawValue> = serde_json::from_str(param.get())
         .map_err(|_| format!("it must be an object, with a field {first:?} for the statement's :{first}"))?;
     let field = |name: &String| match fields.get(name) {
+        Some(json) if json.get().starts_with('[') && listed.contains(name) => Err(format!(
+            "the field {name:?} is a list, which is not spread over an IN: read it in a subquery, with \
+             json_array_elements_text or JSON_TABLE"
+        )),
         Some(json) => value(json.get()).map_err(|why| format!("the field {name:?} {why}")),
         None => Err(format!("it has no field {name:?}, which the statement needs for :{name}")),
     };

@@ -8,6 +8,8 @@ pub struct Statement {
     pub text: String,
     /// The field for each placeholder.
     pub names: Vec<String>,
+    /// The fields that stand directly in an `IN (...)`.
+    pub listed: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,9 +25,10 @@ enum Kind {
 impl Statement {
     /// An error goes on from the words "config statement".
     pub fn parse(written: &str, dialect: Dialect) -> Result<Self, String> {
-        let mut statement = Self { text: String::new(), names: Vec::new() };
+        let mut statement = Self { text: String::new(), names: Vec::new(), listed: Vec::new() };
         let (mut rest, mut previous) = (written, Kind::Blank);
         let (mut begun, mut ended) = (false, false);
+        let (mut last_token, mut is_in_list) = ("", false);
         while !rest.is_empty() {
             let (kind, length) = next_token(rest, previous, dialect)?;
             let token;
@@ -39,6 +42,12 @@ impl Statement {
                     return Err("has more after its semicolon, and only one statement can run".into());
                 }
                 (begun, ended) = (true, token == ";");
+                if matches!(token, "(" | ")") || token.eq_ignore_ascii_case("SELECT") {
+                    is_in_list = token == "(" && last_token.eq_ignore_ascii_case("IN");
+                } else if is_in_list && kind == Kind::Parameter {
+                    statement.listed.push(token[1..].into());
+                }
+                last_token = token;
             }
             match kind {
                 Kind::Parameter => statement.add_placeholder(&token[1..], dialect),
@@ -203,7 +212,10 @@ pub mod tests {
             (Mysql, "/* first */ SELECT :a; -- last\n", "/* first */ SELECT ?", &["a"]),
         ] {
             let names = names.iter().map(ToString::to_string).collect();
-            assert_eq!(Statement::parse(written, dialect), Ok(Statement { text: text.into(), names }));
+            assert_eq!(
+                Statement::parse(written, dialect),
+                Ok(Statement { text: text.into(), names, listed: Vec::new() })
+            );
         }
     }
 

@@ -112,6 +112,9 @@ impl Try {
 impl Trial {
     async fn of(Report { mut end, effects, mut transactions, logs, memory }: Report) -> anyhow::Result<Self> {
         let mut effects = describe(effects);
+        if let Some(error) = transactions.cut_short_by.take() {
+            end = End::CutShort(error.to_string());
+        }
         if let Some(mut writable) = transactions.take_writable() {
             if matches!(end, End::Returned(attempt::Outcome::Done(_))) && writable.has_begun() {
                 match writable.check_can_commit() {
@@ -136,7 +139,7 @@ impl Trial {
                 Self { error: Some(reason), delay_ms: after.map(ms), ..trial }
             }
             End::Returned(attempt::Outcome::Snooze(delay)) => Self { delay_ms: Some(ms(delay)), ..trial },
-            End::Returned(attempt::Outcome::Fail(reason)) | End::Trapped(reason) => {
+            End::Returned(attempt::Outcome::Fail(reason)) | End::Trapped(reason) | End::CutShort(reason) => {
                 Self { error: Some(reason), ..trial }
             }
             End::TimedOut(timeout) => Self { error: Some(format!("timed out after {timeout:?}")), ..trial },

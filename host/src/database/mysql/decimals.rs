@@ -5,16 +5,14 @@ use std::borrow::Cow;
 
 use crate::database::Value;
 
-/// The most that MySQL's `DECIMAL` has after its point.
-const MOST_PLACES: i64 = 30;
-
-pub fn with_casts<'a>(statement: &'a str, parameters: &[Value]) -> Cow<'a, str> {
-    if parameters.iter().all(|value| places(value).is_none()) {
+/// `most_places` is how many digits the server's `DECIMAL` may have after its point.
+pub fn with_casts<'a>(statement: &'a str, parameters: &[Value], most_places: i64) -> Cow<'a, str> {
+    if parameters.iter().all(|value| places(value, most_places).is_none()) {
         return statement.into();
     }
     let (mut cast, mut copied) = (String::new(), 0);
     for (at, value) in placeholders(statement.as_bytes()).zip(parameters) {
-        if let Some(places) = places(value) {
+        if let Some(places) = places(value, most_places) {
             cast += &format!("{}(CAST(? AS DECIMAL(65, {places})))", &statement[copied..at]);
             copied = at + 1;
         }
@@ -24,13 +22,13 @@ pub fn with_casts<'a>(statement: &'a str, parameters: &[Value]) -> Cow<'a, str> 
 
 /// How many digits a decimal has after its point. `None` if it travels as an integer, or if a double holds it better
 /// than a `DECIMAL` would.
-fn places(value: &Value) -> Option<i64> {
+fn places(value: &Value, most_places: i64) -> Option<i64> {
     let Value::Decimal(text) = value else { return None };
     let (digits, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let fraction = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i64);
     let (places, size) = (fraction.saturating_sub(exponent.parse().ok()?).max(0), text.parse::<f64>().ok()?.abs());
-    let kept = places.min(MOST_PLACES);
-    let fits = size <= 10_f64.powi(65 - kept as i32) && (places == kept || size >= 1e-14);
+    let kept = places.min(most_places);
+    let fits = size <= 10_f64.powi(65 - kept as i32) && (places == kept || size >= 10_f64.powi(16 - kept as i32));
     (fits && text.parse::<u64>().is_err()).then_some(kept)
 }
 
@@ -69,7 +67,7 @@ mod tests {
     #[test]
     fn no_cast_makes_a_decimal_zero_or_cuts_off_its_front() {
         for text in ["1e-40", "1e70"] {
-            assert_eq!(with_casts("?", &[Value::Decimal(text.into())]), "?");
+            assert_eq!(with_casts("?", &[Value::Decimal(text.into())], 30), "?");
         }
     }
 
@@ -82,7 +80,7 @@ mod tests {
             Value::Decimal("1E-7".into()),
         ];
         assert_eq!(
-            with_casts("SELECT '\\'?', `?\\`, \"é?\", ? /* ? */ -- ?\n,1--?, ? # ?\n,?", &values),
+            with_casts("SELECT '\\'?', `?\\`, \"é?\", ? /* ? */ -- ?\n,1--?, ? # ?\n,?", &values, 30),
             "SELECT '\\'?', `?\\`, \"é?\", ? /* ? */ -- ?\n,1--(CAST(? AS DECIMAL(65, 2))), ? # ?\n,(CAST(? AS DECIMAL(65, 7)))"
         );
     }

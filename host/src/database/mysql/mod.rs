@@ -3,19 +3,21 @@
 mod decimals;
 mod values;
 
+use std::time::Instant;
+
 use jiff::tz::TimeZone;
 use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::Queryable;
 use mysql_async::{ClientIdentity, Conn, DriverError, Opts, OptsBuilder, Params, SslOpts};
 
 use super::address::{BAD_CERTIFICATE, NO_TLS, SYSTEM_ROOTS, SslMode};
-use super::connection::{Begin, KEEPALIVE, State};
+use super::connection::{Begin, KEEPALIVE, PATIENCE, State};
 use super::statement::is_about_savepoint;
 use super::value::{Collector, MOST_BYTES, over_the_limit};
 use super::{Address, Error, Kind, Value};
 
-/// Resetting a session gives it the server's character set, and its time zone.
-const SET_UP: &str = "SET NAMES utf8mb4, autocommit = 1";
+/// The server or the user has as many connections as it may.
+const AT_LIMIT: [u16; 3] = [1040, 1203, 1226];
 const UNSUPPORTED_PS: u16 = 1295;
 
 pub(super) struct Client {
@@ -24,6 +26,9 @@ pub(super) struct Client {
     listed_as: (u64, String),
     /// The session's time zone, if that can be told from its name.
     zone: Option<TimeZone>,
+    /// Resetting a session gives it the server's character set and zone of that moment, so this follows each reset.
+    set_up: String,
+    is_mariadb: bool,
     state: State,
 }
 
@@ -70,8 +75,6 @@ fn options(address: &Address, ssl_mode: SslMode) -> Opts {
             // For verify-ca it checks the name too: the driver's option to skip that has no effect with this rustls.
             .with_danger_accept_invalid_certs(ssl_mode < SslMode::VerifyCa)
     });
-    let zone = address.time_zone.as_deref().map(|zone| mysql_async::Value::from(zone).as_sql(false));
-    let set_up = zone.map_or(SET_UP.into(), |zone| format!("{SET_UP}, time_zone = {zone}"));
     let options = OptsBuilder::default()
         .ip_or_hostname(&address.host)
         .tcp_port(address.port)
@@ -84,8 +87,7 @@ fn options(address: &Address, ssl_mode: SslMode) -> Opts {
         .ssl_opts(ssl)
         .max_allowed_packet(Some(MOST_BYTES))
         // A row counts if it matched, as on PostgreSQL, and not only if its values changed.
-        .client_found_rows(true)
-        .setup(vec![set_up]);
+        .client_found_rows(true);
     options.into()
 }
 
@@ -100,11 +102,15 @@ impl Client {
             conn => conn,
         }?;
         let facts = "SELECT CONNECTION_ID(), (SELECT host FROM information_schema.processlist WHERE id = CONNECTION_ID()), \
-                     @@time_zone, @@system_time_zone";
-        let (id, host, zone, system_zone): (u64, Option<String>, String, String) =
+                     @@time_zone, @@system_time_zone, @@version LIKE '%MariaDB%'";
+        let (id, host, zone, system_zone, is_mariadb): (u64, Option<String>, String, String, bool) =
             conn.query_first(facts).await?.unwrap_or_default();
-        let zone = values::zone(&zone, &system_zone);
-        Ok(Self { conn, listed_as: (id, host.unwrap_or_default()), zone, state: State::Idle })
+        let zone = address.time_zone.clone().unwrap_or(zone);
+        let quoted = mysql_async::Value::from(&zone).as_sql(false);
+        let set_up = format!("SET NAMES utf8mb4, autocommit = 1, time_zone = {quoted}");
+        conn.query_drop(&set_up).await?;
+        let (listed_as, zone) = ((id, host.unwrap_or_default()), values::zone(&zone, &system_zone));
+        Ok(Self { conn, listed_as, zone, set_up, is_mariadb, state: State::Idle })
     }
 
     pub fn state(&self) -> State {
@@ -120,7 +126,12 @@ impl Client {
     ) -> Result<(), Error> {
         if let Some(Begin { read_only, idle_limit }) = begin {
             let (seconds, access) = (idle_limit.as_secs(), if read_only { "READ ONLY" } else { "READ WRITE" });
-            self.conn.query_drop(format!("SET wait_timeout = {seconds}; START TRANSACTION {access}")).await?;
+            // For a statement that `interrupt` cannot reach. On MySQL it limits only queries.
+            let limit = match self.is_mariadb {
+                true => format!("max_statement_time = {seconds}"),
+                false => format!("max_execution_time = {seconds}000"),
+            };
+            self.conn.query_drop(format!("SET wait_timeout = {seconds}, {limit}; START TRANSACTION {access}")).await?;
         }
         let ran = self.read(statement, parameters, result).await;
         self.note_state(ran).await
@@ -131,7 +142,11 @@ impl Client {
         let bound = parameters.iter().map(|value| values::write(value, zone)).collect::<Result<Vec<_>, _>>()?;
         // The driver closes the connection after an error of its own, so these two are caught first.
         let named = || Error::refusal("42000", "a statement's parameters are written as ?, and not as :name");
-        let prepared = match self.conn.prep(decimals::with_casts(statement, parameters)).await {
+        let prepared = match self
+            .conn
+            .prep(decimals::with_casts(statement, parameters, if self.is_mariadb { 38 } else { 30 }))
+            .await
+        {
             Err(mysql_async::Error::Driver(DriverError::MixedParams)) => return Err(named()),
             // MySQL cannot prepare these. That it has come to say so shows that the text is only one statement.
             Err(mysql_async::Error::Server(error)) if error.code == UNSUPPORTED_PS && is_about_savepoint(statement) => {
@@ -182,7 +197,7 @@ impl Client {
         // Only a conflict is sure to have rolled back. Other errors may come after the commit has been logged.
         self.conn.query_drop("COMMIT").await.map_err(|error| match Error::from(error) {
             error if error.kind == Kind::Contention => error,
-            error => Error { kind: Kind::Unavailable, ..error },
+            error => error.into_outage(),
         })?;
         self.state = if self.roll_back().await.is_ok() { State::Idle } else { State::Broken };
         Ok(())
@@ -190,13 +205,27 @@ impl Client {
 
     /// A reset also rolls back. It drops the prepared statements too, but nothing less clears variables and named locks.
     pub async fn roll_back(&mut self) -> Result<(), Error> {
-        let was_reset = self.conn.reset().await.map_err(Error::unavailable)?;
-        if was_reset { Ok(()) } else { Err(Error::unavailable("the server is too old to reset a session")) }
+        if !self.conn.reset().await.map_err(Error::unavailable)? {
+            return Err(Error::unavailable("the server is too old to reset a session"));
+        }
+        self.conn.query_drop(&self.set_up).await.map_err(Error::unavailable)
     }
 
     /// Ends the connection of an abandoned call, through another.
     pub async fn interrupt(&mut self) -> Result<(), Error> {
-        let mut other = Conn::new(self.conn.opts().clone()).await?;
+        let began = Instant::now();
+        let mut other = loop {
+            match Conn::new(self.conn.opts().clone()).await {
+                Err(mysql_async::Error::Server(error)) if AT_LIMIT.contains(&error.code) => {
+                    // The server does answer, so this is no outage.
+                    if began.elapsed() > PATIENCE / 2 {
+                        return Ok(());
+                    }
+                    tokio::time::sleep(PATIENCE / 50).await;
+                }
+                other => break other?,
+            }
+        };
         // After a restart or a failover, the id may be another client's.
         let is_ours = "SELECT id FROM information_schema.processlist WHERE id = ? AND host = ?";
         let id: Option<u64> = other.exec_first(is_ours, self.listed_as.clone()).await?;

@@ -37,6 +37,8 @@ const CLEAR_SESSION: [&str; 6] = [
     "DISCARD TEMP",
     "DISCARD SEQUENCES",
 ];
+const EXACT_FORMATS: [&str; 3] =
+    ["SET LOCAL extra_float_digits = 3", "SET LOCAL bytea_output = hex", "SET LOCAL DateStyle = ISO"];
 
 pub(super) struct Client {
     wire: Wire,
@@ -44,7 +46,9 @@ pub(super) struct Client {
     /// The process id and the secret with which to cancel a statement.
     cancel_key: (i32, i32),
     /// A pooler gives each transaction another server, which knows none of the earlier ones' statements.
-    may_prepare: bool,
+    is_pooled: bool,
+    /// By default the server would print some values in a way that loses digits, or that is not read here.
+    has_odd_formats: bool,
     /// The names of prepared statements, by their text and their parameters' types.
     prepared: HashMap<Vec<u8>, String>,
     names_made: u64,
@@ -64,7 +68,8 @@ impl Client {
             wire,
             address: address.clone(),
             cancel_key,
-            may_prepare: false,
+            is_pooled: true,
+            has_odd_formats: false,
             prepared: HashMap::new(),
             names_made: 0,
             parsing: VecDeque::new(),
@@ -72,16 +77,40 @@ impl Client {
             completed: 0,
             state: State::Idle,
         };
-        // A pooler makes up a process id of its own.
+        let facts = "SELECT pg_backend_pid(), bool_or(name = 'extra_float_digits' AND reset_val ~ '^[-0]' \
+                     OR name = 'bytea_output' AND reset_val <> 'hex' OR name = 'DateStyle' AND reset_val !~ '^ISO') \
+                     FROM pg_settings";
         let mut charge = |_| {};
         let mut result = Collector::new(&mut charge);
-        client.run(None, "SELECT pg_catalog.pg_backend_pid()", &[], &mut result).await?;
-        client.may_prepare = result.rows.rows == [[Value::Integer(cancel_key.0.into())]];
+        client.run(None, facts, &[], &mut result).await?;
+        let facts = result.rows.rows.concat();
+        // A pooler makes up a process id of its own.
+        client.is_pooled = facts.first() != Some(&Value::Integer(cancel_key.0.into()));
+        client.has_odd_formats = facts.last() != Some(&Value::Boolean(false));
         Ok(client)
     }
 
     pub fn state(&self) -> State {
         self.state
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.is_pooled
+    }
+
+    pub async fn begin(&mut self, begin: Begin) -> Result<(), Error> {
+        self.send_begin(begin)?;
+        self.exchange(None).await
+    }
+
+    fn send_begin(&mut self, Begin { read_only, idle_limit }: Begin) -> Result<(), Error> {
+        self.send(if read_only { "BEGIN READ ONLY" } else { "BEGIN" }, &[], false)?;
+        let ms = idle_limit.as_millis().min(i32::MAX as u128);
+        self.send(&format!("SET LOCAL idle_in_transaction_session_timeout = {ms}"), &[], false)?;
+        if self.has_odd_formats {
+            EXACT_FORMATS.iter().try_for_each(|setting| self.send(setting, &[], false))?;
+        }
+        Ok(())
     }
 
     pub async fn run(
@@ -91,11 +120,7 @@ impl Client {
         parameters: &[Value],
         result: &mut Collector<'_>,
     ) -> Result<(), Error> {
-        if let Some(Begin { read_only, idle_limit }) = begin {
-            self.send(if read_only { "BEGIN READ ONLY" } else { "BEGIN" }, &[], false)?;
-            let ms = idle_limit.as_millis().min(i32::MAX as u128);
-            self.send(&format!("SET LOCAL idle_in_transaction_session_timeout = {ms}"), &[], false)?;
-        }
+        begin.map_or(Ok(()), |begin| self.send_begin(begin))?;
         self.send(statement, parameters, true)?;
         // A change of a table can leave a prepared statement with types that fail it every time.
         self.exchange(Some(result)).await.inspect_err(|error| {
@@ -113,7 +138,7 @@ impl Client {
         let up_to_commit = self.sent;
         self.clear_session().await.map_err(|error| match self.completed < up_to_commit {
             true => error,
-            false => Error { kind: Kind::Unavailable, ..error },
+            false => error.into_outage(),
         })
     }
 
@@ -153,7 +178,7 @@ impl Client {
             self.forget_prepared();
         }
         let types = || parameters.iter().map(values::type_of);
-        let key = (self.may_prepare && statement.len() <= LONGEST_PREPARED)
+        let key = (!self.is_pooled && statement.len() <= LONGEST_PREPARED)
             .then(|| statement.bytes().chain([0]).chain(types().flat_map(u32::to_be_bytes)).collect::<Vec<u8>>());
         let out = &mut self.wire.outgoing;
         let name = match key.as_ref().and_then(|key| self.prepared.get(key)) {

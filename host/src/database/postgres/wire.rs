@@ -100,8 +100,8 @@ pub fn error(body: &ErrorResponseBody) -> Error {
         "0A000" if field(b'R').as_deref() == Some("RevalidateCachedQuery") => Kind::Contention,
         // PgBouncer has no server to give. PostgreSQL's own errors name their routine.
         "08P01" if field(b'R').is_none() => Kind::Unavailable,
-        // The disk is full.
-        "53100" => Kind::Unavailable,
+        // The disk is full; or a function has dropped this connection's prepared statements.
+        "53100" | "26000" => Kind::Unavailable,
         _ => Kind::Statement,
     };
     Error { kind, sqlstate, message, number: None, constraint: field(b'n') }

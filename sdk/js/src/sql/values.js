@@ -88,7 +88,9 @@ export function encode(value, dialect, what) {
     case "number":
       if (looksRounded(value))
         throw new RangeError(`${what}, ${value}, may have been rounded: use a bigint or a string`);
-      return Number.isSafeInteger(value) ? { tag: "integer", val: BigInt(value) } : { tag: "float", val: value };
+      if (Number.isSafeInteger(value)) return { tag: "integer", val: BigInt(value) };
+      // As its literal would be. A float would make `balance + 0.01` a sum of floats.
+      return Number.isFinite(value) ? { tag: "decimal", val: `${value}` } : { tag: "float", val: value };
     case "object":
       return value === null ? { tag: "null" } : encodeObject(value, dialect, what);
     case "undefined":

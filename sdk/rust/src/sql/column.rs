@@ -61,9 +61,18 @@ impl<'de> Column<'de> {
             Value::Integer(number) if number.unsigned_abs() > 1 << exact_bits => {
                 Err(Error::custom(format_args!("a float could lose digits of the integer {number}")))
             }
+            Value::Float(number) if exact_bits == f32::MANTISSA_DIGITS && !fits_f32(*number) => {
+                Err(Error::custom(format_args!("an f32 would lose digits of {number}: read it as an f64")))
+            }
             _ => self.deserialize_any(visitor),
         }
     }
+}
+
+/// Its text counts too, since a `real` that holds 0.1 arrives as the double 0.1.
+fn fits_f32(number: f64) -> bool {
+    let narrow = number as f32;
+    number.is_nan() || f64::from(narrow) == number || narrow.to_string().parse() == Ok(number)
 }
 
 macro_rules! integers {

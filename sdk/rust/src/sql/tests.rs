@@ -115,6 +115,8 @@ fn a_number_is_read_exactly_or_not_at_all() {
     assert_unreadable(one::<i64>(1.5), "expected i64");
     assert_unreadable(one::<f64>(decimal("0.1")), "could lose digits");
     assert_unreadable(one::<f64>((1_i64 << 53) + 1), "could lose digits");
+    assert_unreadable(one::<f32>(0.123456789012), "would lose digits");
+    assert_eq!((one(0.1_f64), one(0.1_f32)), (Ok(0.1_f32), Ok(0.1_f32)));
     assert_unreadable(one::<bool>(2), "expected a boolean");
 }
 

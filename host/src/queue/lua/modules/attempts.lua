@@ -5,6 +5,7 @@
 --   retry, dead             the attempt failed with `error` and `logs`; a retry has a `delay`
 --   lost                    its lease ran out, with `error`; the task keeps its place, and the attempt is not counted
 --   postponed               it is not counted; the task waits for `delay`, or else keeps its place
+--   cut                     the same, after an outage or a deadlock that `error` names
 --   conflict                it is not counted; the task waits for its turn on the state key `key`
 --   rejected, expired       the task ends without having started: in `state` with `error`, or as expired
 --
@@ -98,6 +99,11 @@ function conclude.postponed(batch, ending)
   end
 end
 
+function conclude.cut(batch, ending)
+  finish.set_error(batch.status, ending.error)
+  conclude.postponed(batch, ending)
+end
+
 function conclude.conflict(batch, ending, competing_since)
   local fields = batch.status
   fields.attempts, fields.conflicts = fields.attempts - 1, fields.conflicts + 1
@@ -140,6 +146,7 @@ function attempts.end_with(batch, ending)
   local is_replaced = not is_unresolved and fields.replaced
   local competing_since = kind == 'conflict' and state.competing_since(fields)
   if ending.started and fields.claimed then
+    fields.cuts = kind == 'cut' and (fields.cuts or 0) + 1 or nil
     -- The daemon only estimates Redis's clock.
     fields.started, fields.digest = math.max(fields.claimed, math.min(ending.started, now)), fields.claim_digest
   end
