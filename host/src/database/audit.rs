@@ -2,6 +2,7 @@
 
 use super::connection::PATIENCE;
 use super::error::within;
+use super::outbox::MYSQL_PLAIN_SESSION;
 use super::{Connection, Dialect, Error, Kind, Value};
 
 /// A guest may `SET ROLE`, so each role that its own is a member of counts. Any schema's outbox does.
@@ -27,10 +28,36 @@ const MYSQL_WITHOUT_TRANSACTIONS: &str = "\
 /// The server's numbers for a privilege that is missing, on a database, a table or a column.
 const MYSQL_DENIALS: [u32; 3] = [1044, 1142, 1143];
 
-async fn pairs(connection: &mut Connection, statement: &str) -> Result<Vec<(String, String)>, Error> {
+async fn texts(connection: &mut Connection, statement: &str, parameters: &[Value]) -> Result<Vec<Vec<String>>, Error> {
     let text = |value: &Value| String::from_utf8_lossy(value.as_bytes().unwrap_or_default()).into_owned();
-    let rows = within(PATIENCE, connection.execute(statement, &[])).await?.rows;
-    Ok(rows.iter().map(|row| (text(&row[0]), text(&row[1]))).collect())
+    let rows = within(PATIENCE, connection.execute(statement, parameters)).await?.rows;
+    Ok(rows.iter().map(|row| row.iter().map(text).collect()).collect())
+}
+
+async fn pairs(connection: &mut Connection, statement: &str) -> Result<Vec<(String, String)>, Error> {
+    Ok(texts(connection, statement, &[]).await?.iter().map(|row| (row[0].clone(), row[1].clone())).collect())
+}
+
+/// Whether `SHOW GRANTS` has DROP for the table. It allows TRUNCATE, which cannot be tried on no rows.
+async fn may_drop(connection: &mut Connection, schema: &str, name: &str) -> Result<bool, Error> {
+    for grant in texts(connection, "SHOW GRANTS", &[]).await?.concat() {
+        let Some((privileges, rest)) = grant.strip_prefix("GRANT ").and_then(|it| it.split_once(" ON ")) else {
+            continue;
+        };
+        let scope = rest.split(" TO ").next().unwrap_or_default().replace('`', "");
+        let covers = match scope.strip_suffix(".*") {
+            Some("*") => true,
+            Some(pattern) => {
+                let names = [schema, pattern].map(|text| Value::Text(text.into()));
+                !texts(connection, "SELECT 1 FROM DUAL WHERE ? LIKE ?", &names).await?.is_empty()
+            }
+            None => scope == format!("{schema}.{name}"),
+        };
+        if covers && privileges.split(", ").any(|privilege| matches!(privilege, "DROP" | "ALL PRIVILEGES")) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Each of the outbox's tables that the connection's role could change, with the privilege. It changes nothing.
@@ -38,16 +65,19 @@ pub async fn outbox_writes(connection: &mut Connection) -> Result<Vec<(String, S
     if connection.dialect() == Dialect::Postgres {
         return pairs(connection, POSTGRES_OUTBOX_WRITES).await;
     }
-    // MySQL's catalogue leaves out what comes through a role, so each is tried on no rows.
+    // MySQL's catalogue leaves out what comes through a role, so each is tried on no rows, column by column.
+    texts(connection, MYSQL_PLAIN_SESSION, &[]).await?;
     let mut allowed = Vec::new();
     for (schema, name) in pairs(connection, MYSQL_OUTBOXES).await? {
         let table = format!("`{}`.{name}", schema.replace('`', "``"));
-        let column = if name == "ondue_outbox" { "request" } else { "queue" };
-        for (privilege, trial) in [
-            ("DELETE", format!("DELETE FROM {table} WHERE false")),
-            ("INSERT", format!("INSERT INTO {table} ({column}) SELECT '' FROM DUAL WHERE false")),
-            ("UPDATE", format!("UPDATE {table} SET {column} = '' WHERE false")),
-        ] {
+        let columns: &[&str] =
+            if name == "ondue_outbox" { &["id", "row_key", "row_time", "queue", "request"] } else { &["id", "queue"] };
+        let insert = |column| ("INSERT", format!("INSERT INTO {table} ({column}) SELECT '' FROM DUAL WHERE false"));
+        let update = |column| ("UPDATE", format!("UPDATE {table} SET {column} = '' WHERE false"));
+        let delete = ("DELETE", format!("DELETE FROM {table} WHERE false"));
+        for (privilege, trial) in
+            [delete].into_iter().chain(columns.iter().map(insert)).chain(columns.iter().map(update))
+        {
             match within(PATIENCE, connection.execute(&trial, &[])).await {
                 Ok(_) => allowed.push((format!("{schema}.{name}"), privilege.to_owned())),
                 Err(error) if error.number.is_some_and(|number| MYSQL_DENIALS.contains(&number)) => {}
@@ -58,7 +88,11 @@ pub async fn outbox_writes(connection: &mut Connection) -> Result<Vec<(String, S
                 Err(error) => return Err(error),
             }
         }
+        if may_drop(connection, &schema, &name).await? {
+            allowed.push((format!("{schema}.{name}"), "DROP".into()));
+        }
     }
+    allowed.dedup();
     Ok(allowed)
 }
 

@@ -2,6 +2,7 @@
 
 mod faults;
 mod requests;
+mod server_settings;
 mod set_up;
 
 use ondue::OutboxStats;
@@ -73,9 +74,32 @@ impl Shop {
         self.wait_for_rows(0);
     }
 
+    /// Creates the roles of docs/outbox.md with its grants, and returns the URLs of the app, the relay and the plugin.
+    fn documented_roles(&self) -> [String; 3] {
+        self.db.run("CREATE TABLE orders (id int PRIMARY KEY, status text); INSERT INTO orders VALUES (7, 'unpaid')");
+        let with_password = if self.db.kind == Kind::Postgres { "PASSWORD" } else { "IDENTIFIED BY" };
+        let urls = ["shop_app", "ondue_relay", "shop_plugin"].map(|role| {
+            self.db.run(&format!("CREATE USER {role} {with_password} 'secret'"));
+            self.db.url_as(role, "secret")
+        });
+        self.grant_as_in("outbox.md");
+        urls
+    }
+
+    fn grant_as_in(&self, name: &str) {
+        page(name).split(['\n', '`']).filter(|text| text.starts_with("GRANT")).for_each(|grant| self.db.run(grant));
+    }
+
+    /// Gives each new row the key that an ORM sends for a field that is not set.
+    fn zero_the_keys(&self) {
+        let zero = "0".repeat(32);
+        let prefix = if self.db.kind == Kind::Postgres { "" } else { "x" };
+        self.db.run(&format!("ALTER TABLE ondue_outbox ALTER row_key SET DEFAULT {prefix}'{zero}'"));
+    }
+
     /// Makes every row older.
     fn backdate(&self, minutes: u32) {
-        self.db.run(&format!("UPDATE ondue_outbox SET created_at = created_at - INTERVAL '{minutes}' MINUTE"));
+        self.db.run(&format!("UPDATE ondue_outbox SET row_time = row_time - INTERVAL '{minutes}' MINUTE"));
     }
 
     #[track_caller]
@@ -97,6 +121,10 @@ impl Shop {
         ran.sort_unstable();
         assert_eq!(ran, numbers.collect::<Vec<_>>());
     }
+}
+
+fn page(name: &str) -> String {
+    std::fs::read_to_string(ondue_tests::root().join("docs").join(name)).unwrap()
 }
 
 /// A task without an id, which publishes its number.

@@ -41,14 +41,30 @@ fn stranded(rows: u64, queue: &str) -> String {
     )
 }
 
-pub(super) async fn check_outbox(address: &Address, queues: &[String], findings: &mut Findings) {
+/// `relayed` has the queues that have a relay now, each with the URL that it reads.
+pub(super) async fn check_outbox(
+    address: &Address,
+    queues: &[String],
+    relayed: &[(String, String)],
+    findings: &mut Findings,
+) {
     findings.about = "outbox".into();
-    if let Err(error) = try_outbox(address, queues, findings).await {
+    if let Err(error) = try_outbox(address, queues, relayed, findings).await {
         findings.add(Level::Problem, format!("{address} cannot be relayed: {error}"));
     }
 }
 
-async fn try_outbox(address: &Address, queues: &[String], findings: &mut Findings) -> Result<(), Error> {
+/// A URL without its user.
+fn place(url: &str) -> &str {
+    url.rsplit('@').next().unwrap_or(url)
+}
+
+async fn try_outbox(
+    address: &Address,
+    queues: &[String],
+    relayed: &[(String, String)],
+    findings: &mut Findings,
+) -> Result<(), Error> {
     let mut outbox = Outbox::open(address).await?;
     findings.add(Level::Ok, format!("{address} lets the relay read and delete rows"));
     for (table, engine) in audit::tables_without_transactions(&mut Connection::open(address).await?).await? {
@@ -58,12 +74,24 @@ async fn try_outbox(address: &Address, queues: &[String], findings: &mut Finding
             findings.add(Level::Problem, format!("{fact}: change it to InnoDB"));
         }
     }
-    match outbox.default_queue().await? {
+    let (default_queue, own) = (outbox.default_queue().await?, address.to_string());
+    let elsewhere: Vec<_> = relayed.iter().filter(|(_, database)| place(database) != place(&own)).collect();
+    for (queue, database) in &elsewhere {
+        // Two URLs may lead to one database, but a relay would have left its default queue there.
+        let (level, doubt) = match default_queue {
+            Some(_) => (Level::Warning, "unless they are one database, "),
+            None => (Level::Problem, ""),
+        };
+        let fact = format!("the queue {queue:?} is relayed from {database}, and not from {own}");
+        findings.add(level, format!("{fact}: {doubt}give all of its daemons the same --outbox"));
+    }
+    match default_queue {
         Some(queue) if !queues.contains(&queue) => findings.add(
             Level::Warning,
             format!("rows that name no queue go to {queue:?}: if that is wrong, update the table ondue_outbox_default"),
         ),
         Some(queue) => findings.add(Level::Ok, format!("rows that name no queue go to {queue:?}")),
+        None if !elsewhere.is_empty() => {}
         None => {
             findings.add(Level::Warning, "no daemon has relayed it yet: start one with `ondue run --outbox`".into())
         }

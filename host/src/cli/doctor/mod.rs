@@ -62,11 +62,13 @@ impl Doctor {
     pub async fn run(self) -> Outcome {
         let (file, mut findings) = (File::find()?, Findings::default());
         let (mut with_manifests, outbox) = (BTreeSet::new(), self.outbox.address(&file)?);
+        let mut relayed = Vec::new();
         for (name, queue) in self.target.connect_each(&file).await {
             findings.about = format!("queue {name}");
             let check = async {
                 let queue = queue?;
-                check_queue(&queue, &mut findings).await?;
+                let live = check_queue(&queue, &mut findings).await?.outbox.filter(|outbox| outbox.relay.is_some());
+                relayed.extend(live.map(|outbox| (queue.name().to_owned(), outbox.database)));
                 queue.executors_with_manifests().await.map(|executors| with_manifests.extend(executors))
             };
             if let Err(error) = check.await {
@@ -74,7 +76,7 @@ impl Doctor {
             }
         }
         if let Some(address) = &outbox {
-            databases::check_outbox(address, &self.target.names(&file), &mut findings).await;
+            databases::check_outbox(address, &self.target.names(&file), &relayed, &mut findings).await;
         }
         let plugins = self.check_plugin_files(&file, &with_manifests, &mut findings)?;
         databases::check_grants(&plugins, &mut findings).await;
@@ -119,7 +121,7 @@ impl Doctor {
     }
 }
 
-async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()> {
+async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<Stats> {
     // First, as it names a missing permission that would stop the other checks.
     check_writes(queue, findings).await?;
     check_server(queue, findings).await?;
@@ -163,7 +165,7 @@ async fn check_queue(queue: &Queue, findings: &mut Findings) -> crate::Result<()
             format!("{}: see `ondue list --state dead`", print::count(stats.counts.dead, "dead task")),
         );
     }
-    Ok(())
+    Ok(stats)
 }
 
 async fn check_server(queue: &Queue, findings: &mut Findings) -> crate::Result<()> {

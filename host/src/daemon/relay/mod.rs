@@ -151,8 +151,8 @@ impl Relay {
                 && let Ok(counts) = open.count().await
             {
                 outbox = Some(open);
-                let own = counts.iter().filter(|count| count.queue == self.queue.name());
-                own.filter(|count| count.first_id < floor_id).for_each(|count| floor.lower_to(count.first_id));
+                let mut own = counts.iter().filter(|count| count.queue == self.queue.name());
+                floor.note_count(began.elapsed(), own.any(|count| count.first_id < floor_id));
                 let backlog = backlog(self.queue.name(), &counts);
                 for other in backlog.stranded.keys().filter(|other| !stranded.contains(*other)) {
                     let queue = self.queue.name();

@@ -33,14 +33,16 @@ pub(super) struct Pump<'a> {
     offset_us: Option<i64>,
     default_queue: String,
     last_row: Instant,
-    /// How many pages in a row were found to be gone when they were deleted.
+    /// How many pages in a row had been applied before, and lost no row when they were deleted.
     undeleted_pages: u32,
+    /// How many pages of new rows someone else had deleted first.
+    contested_pages: u64,
 }
 
 /// The same for a row each time, so that its SQL receipt is found if it is relayed again. It starts with the row's time
 /// and id, because tasks that are due in the same millisecond run in the order of their keys.
 fn origin(row: &outbox::Row) -> Key {
-    let mut key = Key::derived(&[b"outbox", &row.key.0]);
+    let mut key = row.key;
     key.0[..6].copy_from_slice(&(row.inserted_us / 1000).to_be_bytes()[2..]);
     key.0[6..10].copy_from_slice(&row.id.to_be_bytes()[4..]);
     key
@@ -51,7 +53,8 @@ impl<'a> Pump<'a> {
         let reader = Reader::new(Outbox::open(&relay.address).await?, relay.queue.name(), &relay.served[0], floor);
         let ledger = Ledger::load(&relay.queue, lease).await?;
         let (offset_us, default_queue, last_row) = (lease.offset_us, String::new(), Instant::now());
-        let mut pump = Self { relay, reader, ledger, offset_us, default_queue, last_row, undeleted_pages: 0 };
+        let mut pump =
+            Self { relay, reader, ledger, offset_us, default_queue, last_row, undeleted_pages: 0, contested_pages: 0 };
         loop {
             let began = Instant::now();
             match pump.relay_page().await? {
@@ -87,7 +90,9 @@ impl<'a> Pump<'a> {
         if rows.is_empty() {
             return Ok(Ok(false));
         }
+        let mut has_repeats = false;
         let tell = |row: &Row, outcome: Outcome| {
+            has_repeats |= outcome == Outcome::Repeated;
             relay.metrics.count(outcome);
             let (queue, outcome) = (relay.queue.name(), Outcome::NAMES[outcome as usize]);
             tracing::debug!(queue, task = row.task_id(), outcome, "relayed a row of the outbox");
@@ -97,13 +102,32 @@ impl<'a> Pump<'a> {
         let apply = async { Ok(self.ledger.apply(rows, offset_us, tell, move |keys| _ = release.send(keys)).await) };
         let (applied, deleted) = tokio::try_join!(apply, delete(&mut self.reader, &page, released))?;
 
+        if applied.is_ok() && !has_repeats && deleted < page.len() as u64 {
+            self.note_contested_page();
+        }
         // Once may be the late deletion of an earlier relay. Any more, and the same page would be read for ever.
-        self.undeleted_pages = if applied.is_ok() && deleted == 0 { self.undeleted_pages + 1 } else { 0 };
+        self.undeleted_pages =
+            if applied.is_ok() && has_repeats && deleted == 0 { self.undeleted_pages + 1 } else { 0 };
         if self.undeleted_pages > 1 {
-            let cause = "rows of ondue_outbox stay when they are deleted: look for a trigger or a row-security policy";
+            let cause = "rows of ondue_outbox stay when they are deleted: look for a trigger or a rule";
             return Err(Error::new(Kind::Unavailable, "55000", cause).into());
         }
         Ok(applied.map(|()| is_busy))
+    }
+
+    /// This Redis's other relays delete only rows that it has applied. One such page may be a deletion by hand. After
+    /// that it warns ever more seldom, and does not stop, since either Redis may be the right one.
+    fn note_contested_page(&mut self) {
+        self.contested_pages += 1;
+        if self.contested_pages > 1 && self.contested_pages.is_power_of_two() {
+            tracing::warn!(
+                queue = self.relay.queue.name(),
+                times = self.contested_pages,
+                "something else deletes this queue's rows from {}: if it is a relay to another Redis, stop it, \
+                 since each row goes to either Redis or to both",
+                self.relay.address
+            );
+        }
     }
 
     /// If there are rows, returns a reading of the clocks and the offset to use.

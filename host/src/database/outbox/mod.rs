@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use data_encoding::HEXLOWER;
 
 pub use floor::Floor;
+pub(super) use sql::MYSQL_PLAIN_SESSION;
 pub use sql::schema;
 
 use super::connection::{Begin, PATIENCE};
@@ -27,14 +28,19 @@ const LARGE_BYTES_IN_A_PAGE: usize = 4 << 20;
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
 /// A full poll also finds a new default queue, and moves the floor.
 const POLL_IN_FULL_EVERY: Duration = Duration::from_millis(500);
-/// A relay that stalls in the middle of a deletion holds its rows' locks for this long.
+/// Behind a pooler, a relay that stalls in the middle of a deletion holds its rows' locks for this long.
 const BEGIN: Begin = Begin { read_only: false, idle_limit: Duration::from_secs(3) };
+/// PostgreSQL sends a time as the microseconds since the start of 2000.
+const POSTGRES_EPOCH_US: i64 = 946_684_800_000_000;
 
 /// Times are microseconds since the Unix epoch, by the database's clock.
 pub struct Row {
     /// A later insert has a higher one. They commit in any order, and recur after a restore.
     pub id: i64,
+    /// What the row is known by: a hash of its `row_key`, id and time. A restore keeps all three, and any one of them may
+    /// also be another row's.
     pub key: Key,
+    row_key: [u8; 16],
     pub inserted_us: i64,
     /// Only its start, if it is too long to be valid.
     pub request: Vec<u8>,
@@ -61,6 +67,10 @@ pub struct Count {
 pub struct Outbox {
     connection: Connection,
     sql: &'static Statements,
+    /// A pooler shares its sessions, so settings last only for a transaction.
+    is_pooled: bool,
+    /// Whether even a quick statement needs such a transaction, which triples its cost. Each full poll finds out.
+    always_needs_settings: bool,
 }
 
 fn integer(value: &Value) -> i64 {
@@ -87,34 +97,55 @@ fn columns<const N: usize>(row: Vec<Value>) -> Result<[Value; N], Error> {
     row.try_into().map_err(|_| unfit())
 }
 
-fn key(value: &Value) -> Result<Key, Error> {
-    value.as_bytes().and_then(|bytes| bytes.try_into().ok()).map(Key).ok_or_else(unfit)
+fn read_row(row: Vec<Value>) -> Result<Row, Error> {
+    let [id, row_key, time, length, request] = columns(row)?;
+    let inserted_us = match time.as_bytes().and_then(|bytes| bytes.try_into().ok()) {
+        Some(bytes) => i64::from_be_bytes(bytes).checked_add(POSTGRES_EPOCH_US),
+        None => time.as_integer(),
+    };
+    let (id, inserted_us) = id.as_integer().zip(inserted_us).ok_or_else(unfit)?;
+    let row_key: [u8; 16] = row_key.as_bytes().and_then(|bytes| bytes.try_into().ok()).ok_or_else(unfit)?;
+    // As one part, it fits one block of the hash.
+    let key = Key::derived(&[&[&row_key[..], &id.to_be_bytes(), &inserted_us.to_be_bytes()].concat()]);
+    Ok(Row { id, key, row_key, inserted_us, length: integer(&length) as usize, request: into_bytes(request) })
 }
 
 impl Outbox {
     /// It is an error if rows could not be read and deleted. It changes nothing.
     pub async fn open(address: &Address) -> Result<Self, Error> {
-        let mut outbox = Self { connection: Connection::open(address).await?, sql: sql::statements(address.dialect()) };
-        for statement in outbox.sql.set_up {
-            outbox.run(statement, &[]).await.map_err(|error| with_remedy(error, address.dialect()))?;
+        let (mut connection, sql) = (Connection::open(address).await?, sql::statements(address.dialect()));
+        let is_pooled = within(PATIENCE, connection.begin_if_pooled(BEGIN)).await?;
+        for statement in if is_pooled { &["COMMIT"] } else { sql.session } {
+            within(PATIENCE, connection.execute(statement, &[])).await?;
+        }
+        let mut outbox = Self { connection, sql, is_pooled, always_needs_settings: is_pooled };
+        for statement in sql::TRIALS {
+            outbox.run(statement, &[]).await?;
         }
         Ok(outbox)
     }
 
     async fn run(&mut self, statement: &str, parameters: &[Value]) -> Result<Rows, Error> {
-        within(PATIENCE, self.connection.execute(statement, parameters)).await
+        within(PATIENCE, self.execute(self.always_needs_settings, statement, parameters)).await
     }
 
     /// Runs a statement whose plan must follow an index.
     async fn run_by_index(&mut self, statement: &str, parameters: &[Value]) -> Result<Rows, Error> {
-        let Self { connection, sql } = self;
-        let run = async {
-            let Some(settings) = sql.planner_settings else { return connection.execute(statement, parameters).await };
-            connection.run(Some(BEGIN), settings, &[], &mut |_| {}).await?;
-            let rows = connection.execute(statement, parameters).await?;
-            connection.execute("COMMIT", &[]).await.map(|_| rows)
-        };
-        within(LONG_PATIENCE, run).await
+        within(LONG_PATIENCE, self.execute(self.is_pooled, statement, parameters)).await
+    }
+
+    async fn execute(&mut self, needs_settings: bool, statement: &str, parameters: &[Value]) -> Result<Rows, Error> {
+        let (dialect, connection) = (self.connection.dialect(), &mut self.connection);
+        if needs_settings {
+            let [isolation, settings] = sql::POOLED;
+            connection.run(Some(BEGIN), isolation, &[], &mut |_| {}).await?;
+            connection.execute(settings, &[]).await?;
+        }
+        let rows = connection.execute(statement, parameters).await.map_err(|error| with_remedy(error, dialect))?;
+        if needs_settings {
+            connection.execute("COMMIT", &[]).await?;
+        }
+        Ok(rows)
     }
 
     /// Sums up the whole table.
@@ -133,11 +164,11 @@ impl Outbox {
 }
 
 fn with_remedy(error: Error, dialect: Dialect) -> Error {
+    let needs = "the relay needs SELECT and DELETE on ondue_outbox, and SELECT and INSERT on ondue_outbox_default";
     let remedy = match (&*error.sqlstate, error.number) {
         ("42P01" | "42S02", _) => format!("create the tables that `ondue db schema {}` prints", dialect.as_str()),
-        ("42501", _) | (_, Some(1142 | 1143)) => {
-            "the relay needs SELECT and DELETE on ondue_outbox, and SELECT and INSERT on ondue_outbox_default".into()
-        }
+        ("42501", _) => format!("{needs}, and BYPASSRLS if either has row-level security"),
+        (_, Some(1142 | 1143)) => needs.into(),
         _ => return error,
     };
     Error { message: format!("{}: {remedy}", error.message), ..error }
@@ -178,7 +209,9 @@ impl Reader {
             self.floor.settle(&mut self.outbox).await?;
             let statement = self.floor.put_into(self.outbox.sql.poll);
             let found = self.outbox.run(&statement, &[Value::Text(self.queue.clone())]).await?.rows.pop();
-            let [named, unnamed, default_queue, now_us, incarnation] = columns(found.unwrap_or_default())?;
+            let [named, unnamed, default_queue, now_us, incarnation, unfit_defaults] =
+                columns(found.unwrap_or_default())?;
+            self.outbox.always_needs_settings = self.outbox.is_pooled && unfit_defaults == Value::Boolean(true);
             if default_queue == Value::Null {
                 self.outbox.run(self.outbox.sql.set_default, &[Value::Text(self.first_queue.clone())]).await?;
                 self.outbox.default_queue().await?.ok_or_else(unfit)?;
@@ -194,25 +227,18 @@ impl Reader {
         }
     }
 
-    /// The first rows, in order. It follows a poll.
+    /// The first rows, in order, or none if the poll that it follows must be made again.
     pub async fn read(&mut self, most: usize) -> Result<Vec<Row>, Error> {
         let [named, unnamed] = self.names();
         let parameters = [named, unnamed, Value::Integer(self.floor.id())];
         let statement = self.outbox.sql.read.replace("{most}", &most.to_string());
         let statement = statement.replace("{inline}", &INLINE_BYTES.to_string());
-        let row = |row| {
-            let [id, row_key, inserted_us, length, request] = columns(row)?;
-            let (id, inserted_us) = id.as_integer().zip(inserted_us.as_integer()).ok_or_else(unfit)?;
-            Ok(Row {
-                id,
-                key: key(&row_key)?,
-                inserted_us,
-                length: integer(&length) as usize,
-                request: into_bytes(request),
-            })
-        };
         let found = self.outbox.run_by_index(&statement, &parameters).await?.rows;
-        let mut rows = found.into_iter().map(row).collect::<Result<Vec<_>, Error>>()?;
+        let names = self.names();
+        if self.floor.hid_rows(&mut self.outbox, &names).await? {
+            return Ok(Vec::new());
+        }
+        let mut rows = found.into_iter().map(read_row).collect::<Result<Vec<_>, Error>>()?;
         rows.sort_by_key(|row| row.id);
         self.read_large_requests(&mut rows).await?;
         self.floor.note_read(rows.last().map(|row| row.id));
@@ -247,20 +273,21 @@ impl Reader {
         Ok(())
     }
 
-    /// Parameters that name rows by both id and key, since after a restore an id may be another row's.
+    /// Parameters that name rows by id, key and time, since after a restore an id may be another row's.
     fn naming(&self, rows: &[&Row]) -> Vec<Value> {
         let list = |item: fn(&Row) -> String| rows.iter().map(|row| item(row)).collect::<Vec<_>>().join(",");
         match self.outbox.connection.dialect() {
             Dialect::Postgres => {
-                let keys = Value::Bytes(rows.iter().flat_map(|row| row.key.0).collect());
+                let time = |row: &Row| (row.inserted_us - POSTGRES_EPOCH_US).to_be_bytes();
+                let keys = Value::Bytes(rows.iter().flat_map(|row| row.row_key.into_iter().chain(time(row))).collect());
                 let ids = Value::Text(format!("{{{}}}", list(|row| row.id.to_string())));
                 self.names().into_iter().chain([ids, keys]).collect()
             }
             Dialect::Mysql => {
-                vec![Value::Text(format!(
-                    "[{}]",
-                    list(|row| format!("[{},\"{}\"]", row.id, HEXLOWER.encode(&row.key.0)))
-                ))]
+                let named = list(|row| format!("[{},\"{}\"]", row.id, HEXLOWER.encode(&row.row_key)));
+                // A row that has since taken an id is later than all of these. A time for each would cost 5% more.
+                let latest_us = rows.iter().map(|row| row.inserted_us).max().unwrap_or_default();
+                vec![Value::Text(format!("[{named}]")), Value::Integer(latest_us)]
             }
         }
     }

@@ -13,6 +13,7 @@ on_each_server!(
     a_row_that_redis_has_forgotten_does_not_repeat_its_sql,
     the_daemon_serves_on_while_the_database_is_down_or_hangs,
     producers_never_deadlock_with_relays_that_come_and_go,
+    a_relay_warns_when_another_redis_takes_its_rows,
 );
 
 /// Without a history, nothing but the relay's own memory keeps a finished task from being added again.
@@ -48,13 +49,12 @@ fn a_relay_that_dies_before_it_deletes_repeats_nothing(kind: Kind) {
     let kill = || {
         shop.world.wait_for_counts(|counts| counts.done == 700);
         first.process.kill();
-        proxy.drop_connections();
+        assert_eq!(shop.rows(), 700);
+        shop.insert((700..800).map(numbered));
+        let _second = shop.relay(&NO_HISTORY);
+        shop.assert_ran_once(0..800);
     };
     proxy.hold(deleting(kind), || shop.insert((0..700).map(numbered)), kill);
-    assert_eq!(shop.rows(), 700);
-    shop.insert((700..800).map(numbered));
-    let _second = shop.relay(&NO_HISTORY);
-    shop.assert_ran_once(0..800);
 }
 
 fn a_script_that_arrives_after_a_takeover_is_refused(kind: Kind) {
@@ -83,6 +83,7 @@ fn a_script_that_arrives_after_a_takeover_is_refused(kind: Kind) {
 
 fn a_late_deletion_spares_a_new_row_with_the_same_id(kind: Kind) {
     let shop = Shop::new(kind);
+    shop.zero_the_keys();
     let proxy = Proxy::to(shop.db.port);
     let _relay = bare_relay(&shop, &shop.world.url, &shop.db.url_at(proxy.port));
     let _worker = shop.world.daemon(&NO_HISTORY);
@@ -180,6 +181,56 @@ fn deleted_rows_that_cannot_be_vacuumed_are_not_read_at_each_poll() {
     backup.run("COMMIT; TRUNCATE ondue_outbox RESTART IDENTITY");
     shop.insert([numbered(0)]);
     shop.assert_ran_once(0..1);
+}
+
+#[test]
+fn rows_keep_their_order_after_the_sequence_is_set_back() {
+    let shop = Shop::new(Kind::Postgres);
+    let _daemon = shop.relay(&[]);
+    let filler = r#"INSERT INTO ondue_outbox (request) SELECT '{"cancel": "none"}' FROM generate_series(1, 3000)"#;
+    let raise_the_floor = || {
+        shop.db.run(filler);
+        shop.wait_for_rows(0);
+        let_pass(&shop.world, 1500);
+    };
+    for id in ["a", "b", "c"] {
+        raise_the_floor();
+        let [add, cancel] = [in_an_hour(id), json!({ "cancel": id })].map(|request| shop.insertion([request]));
+        // The add is far below the floor, and only its cancel is above it.
+        shop.db.run(&format!(
+            "SELECT setval('ondue_outbox_id_seq', 1); {add}; SELECT setval('ondue_outbox_id_seq', 100000); {cancel}"
+        ));
+        shop.wait_for_rows(0);
+        assert_eq!(shop.world.show(id).state, State::Cancelled);
+    }
+
+    // With no row above the floor, it is the count that finds them.
+    raise_the_floor();
+    shop.db.run("SELECT setval('ondue_outbox_id_seq', 1)");
+    (0..3).for_each(|number| shop.send([numbered(number)]));
+    shop.assert_ran_once(0..3);
+}
+
+fn a_relay_warns_when_another_redis_takes_its_rows(kind: Kind) {
+    let (shop, staging) = (Shop::of(World::standalone(&[]), Database::start(kind)), World::standalone(&[]));
+    let other = staging.daemon(&["--outbox", &shop.db.url()]);
+    let proxy = Proxy::to(shop.world.redis().port);
+    let relay = bare_relay(&shop, &proxy.url(), &shop.db.url());
+    other.process.signal(Signal::STOP);
+    for id in ["a", "b"] {
+        assert!(!relay.log().contains("another Redis"));
+        let take_it_too = || {
+            other.process.signal(Signal::CONT);
+            shop.wait_for_rows(0);
+            other.process.signal(Signal::STOP);
+        };
+        proxy.hold(APPLYING, || shop.insert([in_an_hour(id)]), take_it_too);
+        shop.world.wait_for(id, State::Scheduled);
+    }
+    assert_logs!(relay, "something else deletes this queue's rows", "another Redis");
+    shop.send([in_an_hour("c")]);
+    assert_eq!(shop.world.stats().counts.scheduled, 3);
+    assert!(!relay.log().contains("stay when they are deleted"));
 }
 
 fn the_daemon_serves_on_while_the_database_is_down_or_hangs(kind: Kind) {

@@ -17,6 +17,8 @@ on_each_server!(
     a_bad_row_becomes_a_dead_task_and_blocks_nothing,
     a_member_of_the_sorted_set_can_be_cancelled_and_moved,
     each_row_goes_to_its_own_queue,
+    rows_with_the_same_row_key_all_apply,
+    a_row_with_an_odd_time_is_refused,
 );
 
 const HOUR_MS: u64 = 3_600_000;
@@ -112,7 +114,7 @@ fn a_redis_whose_clock_is_ahead_of_the_databases_makes_nothing_early() {
     shop.db.run(
         "CREATE FUNCTION public.clock_timestamp() RETURNS timestamptz \
          RETURN pg_catalog.clock_timestamp() - interval '1h'; \
-         ALTER TABLE ondue_outbox ALTER created_at SET DEFAULT public.clock_timestamp(); \
+         ALTER TABLE ondue_outbox ALTER row_time SET DEFAULT public.clock_timestamp(); \
          ALTER DATABASE shop SET search_path = public, pg_catalog",
     );
     let _daemon = shop.relay(&[]);
@@ -183,6 +185,35 @@ fn a_bad_row_becomes_a_dead_task_and_blocks_nothing(kind: Kind) {
     let listed = shop.world.ondue(&["list", "--match", "nonsense", "--json"]).exits(0).json();
     assert_has!(shop.world.ondue(&["show", listed["id"].as_str().unwrap()]).exits(0).stdout, "nonsense", "JSON object");
     assert_logs!(daemon, "a row of the outbox was refused");
+}
+
+fn rows_with_the_same_row_key_all_apply(kind: Kind) {
+    let shop = Shop::new(kind);
+    shop.zero_the_keys();
+    let _daemon = shop.relay(&[]);
+    shop.send((0..100).map(numbered));
+    shop.send([numbered(100)]);
+    shop.assert_ran_once(0..101);
+}
+
+fn a_row_with_an_odd_time_is_refused(kind: Kind) {
+    let (shop, is_postgres) = (Shop::new(kind), kind == Kind::Postgres);
+    let mut producer = shop.db.session();
+    producer.run(if is_postgres { "SELECT 1" } else { "SET sql_mode = 'ALLOW_INVALID_DATES'" });
+    let odd = if is_postgres {
+        ["-infinity", "infinity", "294276-01-01"]
+    } else {
+        ["0000-00-00", "2030-00-00", "2030-01-00"]
+    };
+    for time in odd.into_iter().chain(["0001-01-01", "1970-01-01"]) {
+        let insertion = format!("INSERT INTO ondue_outbox (request, row_time) VALUES ('', '{time}')");
+        assert_has!(producer.try_run(&insertion).expect_err(time), "ondue_outbox_row_time_check");
+    }
+    // The last time that the table takes counts as now, and an impossible day is refused or relayed.
+    producer.run(&format!("INSERT INTO ondue_outbox (request, row_time) VALUES ('{}', '9998-12-31')", numbered(0)));
+    _ = producer.try_run(r#"INSERT INTO ondue_outbox (request, row_time) VALUES ('{"cancel": 1}', '2030-02-31')"#);
+    let _daemon = shop.relay(&[]);
+    shop.assert_ran_once(0..1);
 }
 
 #[test]

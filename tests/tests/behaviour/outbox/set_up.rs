@@ -1,15 +1,15 @@
 //! Setting the outbox up and watching it: the schema, the setting, roles, `doctor`, `stats` and the metrics.
 
 use ondue_tests::api::Api;
-use ondue_tests::databases::{PASSWORD, grant_url};
+use ondue_tests::databases::{PASSWORD, Session, grant_url};
 
 use super::*;
 
-on_each_server!(the_documented_roles_work_and_doctor_checks_them, missing_tables_are_named_with_the_remedy);
-
-fn page(name: &str) -> String {
-    std::fs::read_to_string(ondue_tests::root().join("docs").join(name)).unwrap()
-}
+on_each_server!(
+    the_documented_roles_work_and_doctor_checks_them,
+    the_unpaid_orders_grants_are_enough,
+    missing_tables_are_named_with_the_remedy
+);
 
 /// The findings about the outbox and the plugins' databases, each as its level and its text.
 fn doctor(shop: &Shop, outbox: &str) -> String {
@@ -24,19 +24,20 @@ fn the_documented_roles_work_and_doctor_checks_them(kind: Kind) {
     let shop = Shop::new(kind);
     // A migration tool may well run it twice.
     shop.db.create_tables();
-    shop.db.run("CREATE TABLE orders (id int PRIMARY KEY, status text); INSERT INTO orders VALUES (7, 'unpaid')");
-    let with_password = if kind == Kind::Postgres { "PASSWORD" } else { "IDENTIFIED BY" };
-    let [app, relay, plugin] = ["shop_app", "ondue_relay", "shop_plugin"].map(|role| {
-        shop.db.run(&format!("CREATE USER {role} {with_password} 'secret'"));
-        shop.db.url_as(role, "secret")
-    });
-    page("outbox.md").lines().filter(|line| line.starts_with("GRANT")).for_each(|grant| shop.db.run(grant));
+    let [app, relay, plugin] = shop.documented_roles();
     shop.world.plugin("probe", "probe", &grant_url(&shop.world, &plugin));
 
     let _daemon = shop.world.daemon(&["--outbox", &relay]);
     let steps = json!([["sql", "UPDATE orders SET status = 'cancelled' WHERE id = 7"], ["value", "x".repeat(5000)]]);
     let request = json!({ "executor": "probe", "param": steps, "id": "t" });
-    ondue_tests::databases::Session::connect(kind, &app).unwrap().run(&shop.insertion([request]));
+    let is_mariadb = shop.db.value("SELECT version()").contains("MariaDB");
+    if is_mariadb {
+        shop.db.run("GRANT INSERT (id), SELECT (queue, request) ON ondue_outbox TO shop_app");
+    }
+    // As an ORM does, where the server has it.
+    let (mut app, has_returning) = (Session::connect(kind, &app).unwrap(), kind == Kind::Postgres || is_mariadb);
+    app.run(&(shop.insertion([request]) + if has_returning { " RETURNING id" } else { "" }));
+    assert_has!(app.try_run("INSERT INTO ondue_outbox (request, row_time) VALUES ('', now())").unwrap_err(), "denied");
     shop.world.wait_for("t", State::Done);
     shop.wait_for_rows(0);
     assert_eq!(shop.db.value("SELECT status FROM orders"), "cancelled");
@@ -48,6 +49,65 @@ fn the_documented_roles_work_and_doctor_checks_them(kind: Kind) {
     assert_has!(doctor(&shop, &relay), "warning its role can write", "ondue_outbox (INSERT)", "allow_schedule");
     shop.db.run("REVOKE DELETE ON ondue_outbox FROM ondue_relay");
     assert_has!(doctor(&shop, &relay), "cannot be relayed", "the relay needs SELECT and DELETE");
+}
+
+fn the_unpaid_orders_grants_are_enough(kind: Kind) {
+    let shop = Shop::new(kind);
+    let [_, relay, plugin] = shop.documented_roles();
+    shop.db.run(
+        "CREATE TABLE products (sku varchar(9), stock int); INSERT INTO products VALUES ('tea', 1); \
+         CREATE TABLE order_items (order_id int, sku varchar(9), quantity int); \
+         INSERT INTO order_items VALUES (7, 'tea', 2)",
+    );
+    shop.grant_as_in("unpaid-order.md");
+    shop.world.plugin("unpaid-order", "unpaid-order", &grant_url(&shop.world, &plugin));
+    let _daemon = shop.world.daemon(&["--outbox", &relay]);
+    shop.send([json!({ "executor": "unpaid-order", "param": { "order": 7 }, "id": "t" })]);
+    shop.world.wait_for("t", State::Done);
+    assert_eq!(shop.db.value("SELECT stock FROM products"), "3");
+}
+
+#[test]
+fn doctor_finds_a_grant_on_any_column_and_one_that_can_truncate_on_mysql() {
+    let shop = Shop::new(Kind::Mysql);
+    let [_, relay, plugin] = shop.documented_roles();
+    shop.world.plugin("probe", "probe", &grant_url(&shop.world, &plugin));
+    shop.db.run("GRANT SELECT ON ondue_outbox TO shop_plugin; GRANT DROP ON orders TO shop_plugin");
+    shop.db.run("GRANT ALL ON other.* TO shop_plugin; SET GLOBAL sql_safe_updates = 1");
+    for (grant, found) in [
+        ("UPDATE (queue) ON ondue_outbox", "ondue_outbox (UPDATE)"),
+        ("UPDATE (row_time) ON ondue_outbox", "ondue_outbox (UPDATE)"),
+        ("INSERT (queue) ON ondue_outbox", "ondue_outbox (INSERT)"),
+        ("DELETE ON ondue_outbox", "ondue_outbox (DELETE)"),
+        ("DROP ON ondue_outbox_default", "ondue_outbox_default (DROP)"),
+        ("DROP ON `sh%`.*", "ondue_outbox (DROP)"),
+        ("DROP ON *.*", "ondue_outbox (DROP)"),
+    ] {
+        assert_has!(doctor(&shop, &relay), "cannot write the outbox");
+        shop.db.run(&format!("GRANT {grant} TO shop_plugin"));
+        assert_has!(doctor(&shop, &relay), found);
+        shop.db.run(&format!("REVOKE {grant} FROM shop_plugin"));
+    }
+    let to = if shop.db.value("SELECT version()").contains("MariaDB") { "FOR" } else { "TO" };
+    shop.db.run("CREATE ROLE cleaner; GRANT DROP ON ondue_outbox TO cleaner; GRANT cleaner TO shop_plugin");
+    shop.db.run(&format!("SET DEFAULT ROLE cleaner {to} shop_plugin"));
+    assert_has!(doctor(&shop, &relay), "ondue_outbox (DROP)");
+}
+
+#[test]
+fn doctor_names_the_database_that_the_queue_is_relayed_from_if_it_is_another() {
+    let (shop, other) = (Shop::new(Kind::Postgres), Database::start(Kind::Postgres));
+    other.create_tables();
+    let [_, relay, _] = shop.documented_roles();
+    let _daemon = shop.relay(&[]);
+    shop.send([in_an_hour("t")]);
+    assert!(!doctor(&shop, &relay).contains("is relayed from"));
+    let findings = doctor(&shop, &other.url());
+    let [used, unused] = [shop.db.port, other.port].map(|port| format!("postgres://shop@127.0.0.1:{port}/shop"));
+    assert_has!(findings, format!(r#"problem the queue "ondue" is relayed from {used}, and not from {unused}"#));
+    assert!(!findings.contains("start one"), "{findings}");
+    other.run("INSERT INTO ondue_outbox_default (queue) VALUES ('ondue')");
+    assert_has!(doctor(&shop, &other.url()), "warning the queue", "unless they are one database");
 }
 
 #[test]
