@@ -200,12 +200,7 @@ impl<'a> Loop<'a> {
             tokio::task::yield_now().await;
             // The new guests' requests have now been sent. A server that waits for this core should answer them before
             // more start, or hundreds of instances pile up and leave the cache, which makes each a third dearer.
-            // A pool that has run out keeps them from that anyway.
-            if started > 0
-                && self.blocked_since.is_none()
-                && !self.running.is_empty()
-                && self.runner.queued.load(Relaxed) > 0
-            {
+            if started > 0 && !self.running.is_empty() && self.runner.queued.load(Relaxed) > 0 {
                 std::thread::yield_now();
                 tokio::task::yield_now().await;
             }
