@@ -29,9 +29,8 @@ const MYSQL_WITHOUT_TRANSACTIONS: &str = "\
 const MYSQL_DENIALS: [u32; 3] = [1044, 1142, 1143];
 
 async fn texts(connection: &mut Connection, statement: &str, parameters: &[Value]) -> Result<Vec<Vec<String>>, Error> {
-    let text = |value: &Value| String::from_utf8_lossy(value.as_bytes().unwrap_or_default()).into_owned();
     let rows = within(PATIENCE, connection.execute(statement, parameters)).await?.rows;
-    Ok(rows.iter().map(|row| row.iter().map(text).collect()).collect())
+    Ok(rows.iter().map(|row| row.iter().map(Value::to_text).collect()).collect())
 }
 
 async fn pairs(connection: &mut Connection, statement: &str) -> Result<Vec<(String, String)>, Error> {

@@ -13,7 +13,6 @@ pub(super) const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     driver: Driver,
-    dialect: Dialect,
     state: State,
 }
 
@@ -61,11 +60,14 @@ impl Connection {
         };
         // On the heap, since it is large and would be part of every future that may connect.
         let driver = within(PATIENCE, Box::pin(driver)).await.map_err(Error::into_outage)?;
-        Ok(Self { driver, dialect: address.dialect(), state: State::Idle })
+        Ok(Self { driver, state: State::Idle })
     }
 
     pub fn dialect(&self) -> Dialect {
-        self.dialect
+        match self.driver {
+            Driver::Postgres(_) => Dialect::Postgres,
+            Driver::Mysql(_) => Dialect::Mysql,
+        }
     }
 
     pub(super) fn state(&self) -> State {

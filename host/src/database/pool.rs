@@ -23,7 +23,7 @@ const MOST_CONNECTING: usize = 4;
 /// Connections that have been idle this long are closed, but for one, which spares a lone task the wait for a new one.
 const CLOSE_IDLE_AFTER: Duration = Duration::from_secs(60);
 /// After its timeout, an attempt may still wait for Redis to let it commit.
-const TIME_TO_COMMIT: Duration = Duration::from_secs(10);
+const IDLE_PAST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Database {
@@ -66,7 +66,7 @@ pub(super) struct Link {
 impl Database {
     /// `timeout` is that of an attempt.
     pub fn new(name: String, address: Address, read_only: bool, size: usize, timeout: Duration) -> Arc<Self> {
-        let begin = Begin { read_only, idle_limit: timeout + TIME_TO_COMMIT };
+        let begin = Begin { read_only, idle_limit: timeout + IDLE_PAST_TIMEOUT };
         Arc::new(Self { name, address, read_only, size, begin, pool: Mutex::default() })
     }
 

@@ -226,8 +226,7 @@ impl<'a> Sweep<'a> {
             self.condition(is_old)
         );
         let rows = self.run(&statement, &[Value::Text(self.queue.into()), Value::Integer(most as i64)]).await?.rows;
-        let text = |value: &Value| String::from_utf8_lossy(value.as_bytes().unwrap_or_default()).into_owned();
-        Ok(rows.iter().map(|row| Candidate { key: text(&row[0]), task_id: text(&row[1]), is_old }).collect())
+        Ok(rows.iter().map(|row| Candidate { key: row[0].to_text(), task_id: row[1].to_text(), is_old }).collect())
     }
 
     /// Returns how many rows it has changed.

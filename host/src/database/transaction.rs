@@ -20,7 +20,7 @@ pub struct Transaction {
     pub database: Arc<Database>,
     /// `None` once it has been closed, and no other could be opened.
     link: Option<Link>,
-    is_pooled: bool,
+    is_from_pool: bool,
     has_begun: bool,
     /// The error that keeps it from committing.
     failure: Option<Error>,
@@ -97,11 +97,11 @@ impl Transactions {
 }
 
 impl Transaction {
-    fn new(database: &Arc<Database>, link: Link, is_pooled: bool) -> Self {
+    fn new(database: &Arc<Database>, link: Link, is_from_pool: bool) -> Self {
         Self {
             database: database.clone(),
             link: Some(link),
-            is_pooled,
+            is_from_pool,
             has_begun: false,
             failure: None,
             was_lost: false,
@@ -225,7 +225,7 @@ impl Transaction {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        if self.is_pooled {
+        if self.is_from_pool {
             self.database.give_back(self.link.take(), self.was_lost);
         }
     }

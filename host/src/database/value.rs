@@ -49,6 +49,11 @@ impl Value {
         }
     }
 
+    /// For a column of ondue's own, which MySQL may give as bytes. It is empty for any other kind of value.
+    pub(super) fn to_text(&self) -> String {
+        String::from_utf8_lossy(self.as_bytes().unwrap_or_default()).into_owned()
+    }
+
     /// A boolean counts as 0 or 1, since that is how MySQL gives it.
     pub fn as_integer(&self) -> Option<i64> {
         match self {

@@ -13,7 +13,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::{Error, LONG_PATIENCE, Outbox, Value, text, within};
+use super::{Error, LONG_PATIENCE, Outbox, Value, within};
 
 /// This many dead entries are a few pages of the index, and not worth a look at the locks.
 const SLACK: i64 = 1000;
@@ -124,7 +124,8 @@ impl Keeper {
             self.highest_read - self.settled.unwrap_or_default() > SLACK && self.looked.elapsed() >= LOOK_EVERY;
         let Some(statement) = outbox.sql.writers.filter(|_| is_due) else { return Ok(()) };
         self.looked = Instant::now();
-        let writers: HashSet<String> = outbox.run(statement, &[]).await?.rows.iter().map(|row| text(&row[0])).collect();
+        let writers: HashSet<String> =
+            outbox.run(statement, &[]).await?.rows.iter().map(|row| row[0].to_text()).collect();
         let have_ended =
             |(_, earlier): &mut (i64, HashSet<String>)| earlier.is_disjoint(&writers) && !writers.contains(PREPARED);
         self.settled = self.next.take_if(have_ended).map(|(id, _)| id).or(self.settled);

@@ -77,10 +77,6 @@ fn integer(value: &Value) -> i64 {
     value.as_integer().unwrap_or_default()
 }
 
-fn text(value: &Value) -> String {
-    String::from_utf8_lossy(value.as_bytes().unwrap_or_default()).into_owned()
-}
-
 fn into_bytes(value: Value) -> Vec<u8> {
     match value {
         Value::Bytes(bytes) => bytes,
@@ -153,13 +149,13 @@ impl Outbox {
         let count = |row| {
             let [queue, rows, oldest_us, first_id] = columns(row)?;
             let (rows, oldest_ms) = (integer(&rows) as u64, integer(&oldest_us).max(0) as u64 / 1000);
-            Ok(Count { queue: text(&queue), rows, oldest_ms, first_id: integer(&first_id) })
+            Ok(Count { queue: queue.to_text(), rows, oldest_ms, first_id: integer(&first_id) })
         };
         self.run_by_index(self.sql.count, &[]).await?.rows.into_iter().map(count).collect()
     }
 
     pub async fn default_queue(&mut self) -> Result<Option<String>, Error> {
-        Ok(self.run("SELECT queue FROM ondue_outbox_default", &[]).await?.rows.first().map(|row| text(&row[0])))
+        Ok(self.run("SELECT queue FROM ondue_outbox_default", &[]).await?.rows.first().map(|row| row[0].to_text()))
     }
 }
 
@@ -215,8 +211,8 @@ impl Reader {
             if default_queue == Value::Null {
                 self.outbox.run(self.outbox.sql.set_default, &[Value::Text(self.first_queue.clone())]).await?;
                 self.outbox.default_queue().await?.ok_or_else(unfit)?;
-            } else if self.floor.is_of(&text(&incarnation)) {
-                let default_queue = text(&default_queue);
+            } else if self.floor.is_of(&incarnation.to_text()) {
+                let default_queue = default_queue.to_text();
                 self.takes_unnamed = default_queue == self.queue;
                 let first_ids = [named.as_integer(), unnamed.as_integer().filter(|_| self.takes_unnamed)];
                 let first_id = first_ids.into_iter().flatten().min();
