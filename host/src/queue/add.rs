@@ -54,10 +54,15 @@ pub(super) struct Prepared<'a> {
 
 impl<'a> Prepared<'a> {
     pub fn new(task: &'a NewTask) -> Self {
-        let (key, param) = (Key::next(), task.param.get().as_bytes());
+        Self::with_key(task, Key::next())
+    }
+
+    /// Tasks of a group that are due together run in the order of their keys.
+    pub fn with_key(task: &'a NewTask, key: Key) -> Self {
+        let param = task.param.get().as_bytes();
         let id = task.id.clone().unwrap_or_else(|| key.to_string());
         let (inline, blob) = param.split_at(if record::is_blob(param.len()) { 0 } else { param.len() });
-        let mut header = record::header(task, task.origin.unwrap_or(key), param.len(), None);
+        let mut header = record::header(task, key, param.len(), None);
         header.extend(inline);
         Self { task, id, header, blob }
     }

@@ -103,3 +103,12 @@ fn tasks_that_are_due_together_keep_the_order_in_which_they_were_added() {
     world.drain();
     assert_eq!(world.published("ran"), ["b", "a"]);
 }
+
+#[test]
+fn follow_ups_that_are_due_together_run_in_the_order_scheduled() {
+    let (world, _daemon) = World::with_probe(PUBLISH);
+    let numbers: Vec<String> = (0..20).map(|number| number.to_string()).collect();
+    let schedule = |number| json!(["schedule", "probe", [["publish", "ran", number]], 0, null, "promo"]);
+    world.ask(numbers.iter().map(schedule).collect());
+    assert_eq!((world.drain().done, world.published("ran")), (21, numbers));
+}

@@ -148,7 +148,7 @@ impl Ledger {
 
     async fn send(&self, batch: &[Row], offset_us: i64, members: Option<&Members>) -> Result<Answer> {
         let row_keys: Vec<u8> = batch.iter().flat_map(|row| row.key.0).collect();
-        let adds: Vec<_> = batch.iter().filter_map(Row::new_task).map(add::Prepared::new).collect();
+        let adds: Vec<_> = batch.iter().filter_map(Row::new_task).collect();
         let mut call = match batch {
             [] => script!(Drain, "relay_rows").durable(),
             _ if batch.iter().all(Row::is_change) => script!(Drain, "relay_rows"),

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::queue::add::Prepared;
 use crate::queue::members::{self, MemberChange};
 use crate::queue::script::Call;
 use crate::queue::{BATCH_TASKS, record};
@@ -21,21 +22,13 @@ pub struct Row {
 }
 
 enum Action {
-    Add(NewTask),
+    /// With its key.
+    Add(NewTask, Key),
     /// A cancel has no time.
-    Change {
-        id: String,
-        at_ms: Option<u64>,
-    },
+    Change { id: String, at_ms: Option<u64> },
     /// Like a member that cannot be decoded, it becomes a dead task that keeps its bytes. It does not take the id that
     /// it names, or the corrected row would be skipped as a repeat.
-    Bad {
-        id: String,
-        header: Vec<u8>,
-        text: Vec<u8>,
-        error: String,
-        due_ms: u64,
-    },
+    Bad { id: String, header: Vec<u8>, text: Vec<u8>, error: String, due_ms: u64 },
 }
 
 /// What came of a row.
@@ -71,7 +64,7 @@ impl Row {
         let action = match RowRequest::parse(&text, length) {
             Ok(RowRequest::Add(task)) => {
                 let id = task.id.or_else(|| Some(origin.to_string()));
-                Action::Add(NewTask { id, when: When::AtMs(time(task.when)), origin: Some(origin), ..task })
+                Action::Add(NewTask { id, when: When::AtMs(time(task.when)), ..task }, origin)
             }
             Ok(RowRequest::Cancel(id)) => Action::Change { id, at_ms: None },
             Ok(RowRequest::Move(id, when)) => Action::Change { id, at_ms: Some(time(when)) },
@@ -89,14 +82,14 @@ impl Row {
     /// The id of the task that it adds or changes.
     pub fn task_id(&self) -> Option<&str> {
         match &self.action {
-            Action::Add(task) => task.id.as_deref(),
+            Action::Add(task, _) => task.id.as_deref(),
             Action::Change { id, .. } => Some(id),
             Action::Bad { .. } => None,
         }
     }
 
-    pub(super) fn new_task(&self) -> Option<&NewTask> {
-        if let Action::Add(task) = &self.action { Some(task) } else { None }
+    pub(super) fn new_task(&self) -> Option<Prepared<'_>> {
+        if let Action::Add(task, key) = &self.action { Some(Prepared::with_key(task, *key)) } else { None }
     }
 
     pub(super) fn is_change(&self) -> bool {
@@ -105,7 +98,7 @@ impl Row {
 
     fn size(&self) -> usize {
         match &self.action {
-            Action::Add(task) => task.param.get().len(),
+            Action::Add(task, _) => task.param.get().len(),
             Action::Change { .. } => 0,
             Action::Bad { text, .. } => text.len(),
         }
@@ -168,7 +161,7 @@ pub(super) fn others<'a>(batch: &'a [Row], members: Option<&'a Members>, call: &
     let (mut others, mut after, mut last_added) = (Vec::new(), 0, None);
     for row in batch {
         match &row.action {
-            Action::Add(task) => (after, last_added) = (after + 1, task.id.as_ref()),
+            Action::Add(task, _) => (after, last_added) = (after + 1, task.id.as_ref()),
             Action::Change { id, at_ms } => {
                 let change = at_ms.map_or(MemberChange::Cancel, |ms| MemberChange::Move(When::AtMs(ms)));
                 let found = members.and_then(|members| members.get(id)).into_iter().flatten();
